@@ -1,168 +1,124 @@
-"""Architectures written after the thresholds were fixed, and never used to move one."""
+"""Starts that were chosen without seeing the diagnosis or how the faulty ones train."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from benchmarks.zoo import architectures as a
+from benchmarks.zoo import held_out_models as m
 from benchmarks.zoo import tasks as t
-from benchmarks.zoo.architectures import Init, constant, normal, refill
-from benchmarks.zoo.cases import Case
-from initlab.models import mlp
+from benchmarks.zoo.architectures import Init, constant, he, lecun, normal, refill
+from benchmarks.zoo.labels import Case
+from benchmarks.zoo.wired import matrices
+
+Make = Callable[[], nn.Module]
+zero, randn = constant(0), normal(1)
+he_by_fan_out: Init = partial(nn.init.kaiming_normal_, mode="fan_out")
 
 
-class Wired(nn.Module):
-    """Named parts, and a function that runs them."""
-
-    def __init__(
-        self, run: Callable[[Any, Tensor], Tensor], **parts: nn.Module
-    ) -> None:
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            self.add_module(name, part)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.run(self, x)
+def _redrawn(make: Make, init: Init) -> Make:
+    return lambda: matrices(make(), init)
 
 
-def matrices(model: nn.Module, init: Init) -> nn.Module:
-    for parameter in model.parameters():
-        if parameter.dim() > 1:
-            init(parameter)
-    return model
+def _filled(make: Make, init: Init, *endings: str) -> Make:
+    return lambda: refill(make(), dict.fromkeys(endings, init))
 
 
-def mixer() -> nn.Module:
-    def block() -> nn.Module:
-        def run(m: Any, x: Tensor) -> Tensor:
-            x = x + m.tokens(m.norm(x).mT).mT
-            return torch.add(x, m.channels(x))
-
-        channels = nn.Sequential(nn.LayerNorm(32), *mlp([32, 32, 32], nn.GELU))
-        tokens = mlp([8, 16, 8], nn.GELU)
-        return Wired(run, norm=nn.LayerNorm(32), tokens=tokens, channels=channels)
-
-    body = nn.Sequential(nn.Linear(8, 32), block(), block())
-    return Wired(
-        lambda m, x: m.head(m.body(x).mean(1)), body=body, head=nn.Linear(32, 10)
-    )
-
-
-def highway(bias: float) -> nn.Module:
-    def layer() -> nn.Module:
-        gate = refill(nn.Linear(64, 64), {"bias": constant(bias)})
-        return Wired(
-            lambda m, x: x.lerp(m.change(x).tanh(), m.gate(x).sigmoid()),
-            change=nn.Linear(64, 64),
-            gate=gate,
+def _family(sound: Case, others: dict[str, Make | t.Task]) -> Iterator[Case]:
+    """Yield a sound start, then twins that differ in their model or their inputs."""
+    yield sound
+    for change, other in others.items():
+        make, task = (
+            (sound.make, other) if isinstance(other, t.Task) else (other, sound.task)
         )
-
-    return nn.Sequential(*(layer() for _ in range(10)), nn.Linear(64, 10))
-
-
-def gated(depth: int) -> nn.Module:
-    layers = [m for _ in range(depth) for m in (nn.Linear(64, 128), nn.GLU())]
-    return nn.Sequential(*layers, nn.Linear(64, 10))
+        yield Case(f"{sound.name}, {change}", make, task, sound)
 
 
-def dense() -> nn.Module:
-    layers = [
-        Wired(lambda m, x: torch.cat([x, m.grow(x).relu()], 1), grow=nn.Linear(n, 8))
-        for n in range(16, 96, 8)
-    ]
-    return nn.Sequential(nn.Linear(64, 16), *layers, nn.Linear(96, 10))
+def _like_bytes(*shape: int) -> t.Task:
+    """The digits, with about the mean and spread of pixels that run to 255."""
+    return t.digits(lambda x: (80 + 60 * x).view(-1, *shape))
 
 
-def separable(depth: int, norm: Callable[[], nn.Module]) -> nn.Module:
-    def block() -> list[nn.Module]:
-        spatial = nn.Conv1d(32, 32, 3, padding=1, groups=32)
-        return [spatial, nn.Conv1d(32, 32, 1), norm(), nn.SiLU()]
-
-    body = [module for _ in range(depth) for module in block()]
-    return nn.Sequential(nn.Conv1d(8, 32, 1), *body, nn.Flatten(), nn.Linear(256, 10))
-
-
-def autoencoder() -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(1, 8, 4, 2, 1), nn.ELU(), nn.Conv2d(8, 16, 4, 2, 1), nn.ELU()),
-        *(
-            nn.ConvTranspose2d(16, 8, 4, 2, 1),
-            nn.ELU(),
-            nn.ConvTranspose2d(8, 1, 4, 2, 1),
+FAMILIES: dict[Case, dict[str, Make | t.Task]] = {
+    Case("ViT", m.vit, t.IMAGES): {
+        "randn token and positions": _filled(m.vit, randn, "token", "position"),
+        "std 0.02": _redrawn(m.vit, normal(0.02)),
+        "byte pixels": _like_bytes(1, 8, 8),
+    },
+    Case("ConvNeXt", m.convnext, t.IMAGES): {
+        "LayerScale of 1": _filled(m.convnext, constant(1), "gamma"),
+        "randn": _redrawn(m.convnext, randn),
+    },
+    Case("SE-ResNet", m.squeeze_excitation, t.IMAGES): {
+        "zero excitation": _filled(
+            m.squeeze_excitation, zero, "squeeze.weight", "excite.weight"
         ),
-    )
-
-
-def modulated() -> nn.Module:
-    def block() -> nn.Module:
-        return Wired(
-            lambda m, x: x + m.gate(x) * m.branch(x),
-            gate=refill(nn.Linear(32, 32), {"": constant(0)}),
-            branch=mlp([32, 32, 32], nn.SiLU),
-        )
-
-    head = refill(nn.Linear(32, 1), {"": constant(0)})
-    return nn.Sequential(nn.Linear(4, 32), block(), block(), head)
-
-
-def stacked_gru() -> nn.Module:
-    return Wired(
-        lambda m, tokens: m.head(m.gru(m.embed(tokens))[0]),
-        embed=nn.Embedding(t.VOCABULARY, 32),
-        gru=nn.GRU(32, 32, 2, batch_first=True, dropout=0.1),
-        head=nn.Linear(32, t.VOCABULARY),
-    )
-
-
-def factorized(init: Init) -> nn.Module:
-    pair = nn.Embedding(t.VOCABULARY, 32), nn.Linear(32, t.VOCABULARY)
-    return matrices(nn.Sequential(*pair), init)
-
-
-def language_model(family: str, std: float = 0.02) -> nn.Module:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = AutoConfig.for_model(
-        family, vocab_size=t.VOCABULARY, num_attention_heads=2, **sizes
-    )
-    config.initializer_range = std
-    model: nn.Module = AutoModelForCausalLM.from_config(config)
-    return model
-
-
-group_norm = partial(nn.GroupNorm, 4, 32)
-CASES = [
-    Case("MLP-Mixer", mixer, t.ROWS),
-    Case("MLP-Mixer, std 1", lambda: matrices(mixer(), normal(1)), t.ROWS),
-    Case("MLP-Mixer, constant", lambda: matrices(mixer(), constant(0.05)), t.ROWS),
-    Case("highway, gates shut", lambda: highway(-3)),
-    Case("highway, gates open", lambda: highway(3)),
-    Case("GLU, 2 layers", lambda: gated(2)),
-    Case("GLU, 8 layers", lambda: gated(8)),
-    Case("dense connections", dense),
-    Case("dense connections, std 2", lambda: matrices(dense(), normal(2))),
-    Case("separable, GroupNorm", lambda: separable(4, group_norm), t.ROWS),
-    Case("separable, no norm", lambda: separable(5, nn.Identity), t.ROWS),
-    Case("autoencoder", autoencoder, t.DENOISE),
-    Case("autoencoder, std 1", lambda: matrices(autoencoder(), normal(1)), t.DENOISE),
-    Case(
-        "autoencoder, std 0.001",
-        lambda: matrices(autoencoder(), normal(1e-3)),
-        t.DENOISE,
-    ),
-    Case("zero gates and zero head", modulated, t.PRODUCT),
-    Case("stacked GRU", stacked_gru, t.TOKENS),
-    Case("stacked GRU, std 3", lambda: matrices(stacked_gru(), normal(3)), t.TOKENS),
-    Case("factorization, std 0.01", lambda: factorized(normal(0.01)), t.TOKENS),
-    Case("factorization, zero", lambda: factorized(constant(0)), t.TOKENS),
-    Case("GPT-NeoX", lambda: language_model("gpt_neox"), t.TOKENS),
-    Case("GPT-NeoX, std 2", lambda: language_model("gpt_neox", 2.0), t.TOKENS),
-    Case("softplus, 12 layers", lambda: a.plain(12, a.lecun, nn.Softplus)),
-    Case("GELU, He, 12 layers", lambda: a.plain(12, a.he, nn.GELU)),
-    Case("uniform on (0, 1)", lambda: a.plain(4, nn.init.uniform_)),
+        "every gamma zero": _filled(m.squeeze_excitation, zero, "1.weight"),
+        "gammas of mean 0, std 0.02": _filled(
+            m.squeeze_excitation, normal(0.02), "1.weight"
+        ),
+    },
+    Case("variational", m.variational): {
+        "randn": _redrawn(m.variational, randn),
+        "std 0.01": _redrawn(m.variational, normal(0.01)),
+        "pixels up to 16": t.digits(lambda x: 5 + 4 * x),
+    },
+    Case("GCN", m.graph, t.ROWS): {
+        "unnormalized adjacency": partial(m.graph, normalized=False),
+        "torch.rand": _redrawn(m.graph, nn.init.uniform_),
+    },
+    Case("WaveNet", m.wavenet, t.ROWS): {
+        "zero mixing layers": _filled(m.wavenet, zero, "mix.weight", "mix.bias"),
+        "std 0.02": _redrawn(m.wavenet, normal(0.02)),
+        "randn": _redrawn(m.wavenet, randn),
+    },
+    Case("IRNN", m.unrolled, t.ROWS): {
+        "randn recurrence": _filled(m.unrolled, randn, "recurrence"),
+        "std 0.01": _redrawn(m.unrolled, normal(0.01)),
+    },
+    Case("Llama block", m.llama, t.TOKENS): {
+        "zero output projections": _filled(
+            m.llama, zero, "out.weight", "narrow.weight", "head.weight"
+        ),
+        "zero RMSNorm gains": _filled(m.llama, zero, "norm.weight"),
+        "randn": _redrawn(m.llama, randn),
+    },
+    Case("Perceiver", m.perceiver, t.ROWS): {
+        "zero latents": _filled(m.perceiver, zero, "latents"),
+        "randn attention": _filled(
+            m.perceiver, randn, "in_proj_weight", "out_proj.weight"
+        ),
+    },
+    Case("FiLM", m.film, t.PRODUCT): {
+        "scale without its 1": partial(m.film, offset=0),
+        "He everywhere": _redrawn(m.film, he),
+    },
+    Case("Fourier features", m.fourier, t.WAVE): {
+        "frequencies of std 0.02": partial(m.fourier, 0.02),
+        "frequencies of std 100": partial(m.fourier, 100),
+    },
+    Case("DeepSets", m.deep_sets, t.ROWS): {
+        "sum for mean": partial(m.deep_sets, torch.sum),
+        "biases of 1": _filled(m.deep_sets, constant(1), "bias"),
+        "byte pixels": _like_bytes(8, 8),
+    },
+    Case("maxout", m.maxout): {
+        "He by fan-out": _redrawn(m.maxout, he_by_fan_out),
+        "uniform within 0.005": _redrawn(
+            m.maxout, partial(nn.init.uniform_, a=-0.005, b=0.005)
+        ),
+    },
+    Case("state space", m.state_space): {
+        "zero log steps": _filled(m.state_space, zero, "log_step"),
+        "randn decays": _filled(m.state_space, randn, "decay"),
+    },
+    Case("adapters", partial(m.adapters, lecun, zero)): {
+        "both zero": partial(m.adapters, zero, zero),
+        "both std 0.01": partial(m.adapters, normal(0.01), normal(0.01)),
+        "randn down": partial(m.adapters, randn, zero),
+    },
+}
+CASES: list[Case] = [
+    case for sound, others in FAMILIES.items() for case in _family(sound, others)
 ]
