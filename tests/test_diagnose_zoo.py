@@ -1,5 +1,6 @@
 """Verdicts on the starts that ``python -m benchmarks.zoo`` labels by training."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 
 from benchmarks.zoo import architectures
 from benchmarks.zoo.cases import BROKEN, HEALTHY
-from benchmarks.zoo.tasks import steps_to_learn
+from benchmarks.zoo.labels import outcome
 from initlab import diagnose
 
 CHAPTERS = Path(__file__).parents[1] / "chapters"
@@ -20,6 +21,7 @@ CAUSES = {
         "LoRA, both zero",
         "zero gamma, then ReLU",
         "both layers of a branch zero",
+        "factorization, zero",
     ],
     "symmetric": ["all zero, sigmoid", "all constant"],
     "non-finite": ["one NaN weight", "std 1, float16"],
@@ -33,6 +35,7 @@ CAUSES = {
         "sigmoid, 10 layers",
         "raw matrices, too small",
         "LSTM, recall step 1",
+        "highway, gates open",
     ],
     "exploding": [
         "raw matrices, too large",
@@ -41,6 +44,7 @@ CAUSES = {
         "BatchNorm, 32 layers",
         "residual, unscaled, 24 blocks",
         "SIREN, 10 times too wide",
+        "uniform on (0, 1)",
     ],
     "saturation": [
         "std 1 tanh, 10 layers",
@@ -89,6 +93,6 @@ def test_a_steep_gradient_is_only_a_warning_when_there_are_shortcuts():
 
 
 def test_training_tells_a_healthy_start_from_a_broken_one():
-    healthy, broken = HEALTHY[0], BROKEN[0]
-    assert steps_to_learn(partial(healthy.build, 0), healthy.task) < 100
-    assert steps_to_learn(partial(broken.build, 0), broken.task) is None
+    sound, zero = HEALTHY[0], BROKEN[0]
+    assert outcome(sound, 0)[0] == "healthy"
+    assert outcome(replace(zero, sound=sound), 0) == ("broken", None)

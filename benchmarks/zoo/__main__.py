@@ -3,20 +3,18 @@
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import get_args
 
 import torch
 
-from benchmarks.zoo import cases, held_out
+from benchmarks.zoo import cases, held_out, sweeps
 from benchmarks.zoo.checkers import CHECKERS, verdict
-from benchmarks.zoo.tasks import steps_to_learn
+from benchmarks.zoo.labels import Case, Label, outcome
 
-GROUPS = {
-    "main": cases.HEALTHY + cases.BROKEN,
-    "borderline": cases.BORDERLINE,
-    "held-out": held_out.CASES,
-}
+GROUPS = {"main": cases.CASES, "sweeps": sweeps.CASES, "held-out": held_out.CASES}
 
 
 def print_row(*cells: object) -> None:
@@ -29,43 +27,44 @@ def print_header(*cells: str) -> None:
     print_row(*["---"] * len(cells))
 
 
-def ask(tool: str, case: cases.Case, seed: int) -> str:
+def ask(tool: str, case: Case, seed: int) -> str:
     model = case.build(seed)  # A fresh one, because some tools alter it.
     x, y = case.task.draw()
     return verdict(CHECKERS[tool], model, x, partial(case.task.loss_against, y))
 
 
-def summarize(verdicts: list[str]) -> str:
+def summarize(verdicts: Sequence[str]) -> str:
     counts = Counter(verdicts)
     if len(counts) == 1:
         return verdicts[0]
     return ", ".join(f"{word} {number}" for word, number in counts.items())
 
 
-def run(group: list[cases.Case], seeds: range, tools: list[str]) -> None:
+def run(group: list[Case], seeds: range, tools: list[str]) -> None:
     """Print a row for each start, then the totals over starts and seeds."""
-    steps = {}
+    trained = {}
     for index, case in enumerate(group, 1):
         print(f"Training {index} of {len(group)}: {case.name}", file=sys.stderr)
-        steps[case] = [steps_to_learn(partial(case.build, s), case.task) for s in seeds]
+        trained[case] = [outcome(case, seed) for seed in seeds]
     # One tool at a time, in the order of CHECKERS.
     said = {(t, c): [ask(t, c, seed) for seed in seeds] for t in tools for c in group}
 
-    print_header("Start", "Steps to learn", *tools)
+    print_header("Start", "Label", "Steps", *tools)
     for case in group:
-        learned = ", ".join(str(number or "never") for number in steps[case])
-        print_row(case.name, learned, *(summarize(said[tool, case]) for tool in tools))
+        labels = summarize([label for label, _ in trained[case]])
+        steps = ", ".join(str(number or "-") for _, number in trained[case])
+        print_row(case.name, labels, steps, *(summarize(said[t, case]) for t in tools))
 
-    totals = Counter(
-        (tool, number is not None, word)
+    totals = Counter[tuple[str, str, str]](
+        (tool, label, word)
         for (tool, case), words in said.items()
-        for number, word in zip(steps[case], words, strict=True)
+        for (label, _), word in zip(trained[case], words, strict=True)
     )
     kinds = ["error", "warning", "quiet", "crash"]
-    print_header("Tool", "Runs that", *kinds)
-    for trained, outcome in [(False, "failed"), (True, "learned")]:
+    print_header("Runs", "Tool", *kinds)
+    for label in get_args(Label):
         for tool in tools:
-            print_row(tool, outcome, *(totals[tool, trained, kind] for kind in kinds))
+            print_row(label, tool, *(totals[tool, label, kind] for kind in kinds))
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
-"""The starts on which the thresholds of ``diagnose`` were set."""
+"""Starts that people use, and the ways in which they are known to go wrong."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,22 +7,10 @@ from torch import nn
 
 from benchmarks.zoo import architectures as a
 from benchmarks.zoo import tasks as t
+from benchmarks.zoo import wired as w
 from benchmarks.zoo.architectures import constant, he, lecun, normal, plain, refill
+from benchmarks.zoo.labels import Case
 from initlab.models import mlp
-
-
-@dataclass(frozen=True)
-class Case:
-    """A way to build a model, and the task that it is to learn."""
-
-    name: str
-    make: Callable[[], nn.Module]
-    task: t.Task = t.DIGITS
-
-    def build(self, seed: int) -> nn.Module:
-        torch.manual_seed(seed)
-        return self.make()
-
 
 zero, xavier = constant(0), nn.init.xavier_normal_
 norm = partial(nn.BatchNorm1d, 32)
@@ -41,6 +27,14 @@ def _prior(bias: torch.Tensor) -> None:
 def _one_nan(weight: torch.Tensor) -> None:
     weight.data[0, 0] = torch.nan
 
+
+tied = partial(a.Transformer, 1, tied=True, width=128)
+TIED = Case(
+    "head tied to N(0, 1 / width)",
+    lambda: refill(tied(), {"embed.weight": normal(128**-0.5)}),
+    t.TOKENS,
+)
+HIGHWAY = Case("highway, gates shut", lambda: w.highway(-3))
 
 HEALTHY = [
     Case("He, 3 layers", lambda: plain(3)),
@@ -107,6 +101,9 @@ HEALTHY = [
     Case("mixture of experts", a.Experts),
     Case("SIREN", a.siren, t.WAVE),
     Case("regression", lambda: mlp([4, 32, 32, 1]), t.PRODUCT),
+    TIED,
+    HIGHWAY,
+    Case("zero gates and zero head", w.modulated, t.PRODUCT),
 ]
 
 BROKEN = [
@@ -164,36 +161,12 @@ BROKEN = [
         t.digits(lambda x: x[..., None]),
     ),
     Case("LSTM, recall step 1", lambda: a.Recurrent(nn.LSTM, 1), t.recall(0)),
-    Case(
-        "head tied to N(0, 1)", lambda: a.Transformer(1, tied=True, width=128), t.TOKENS
-    ),
+    Case("head tied to N(0, 1)", tied, t.TOKENS, TIED),
     Case("GPT-2, std 5", lambda: a.gpt2(5.0), t.TOKENS),
     Case("BERT, std 5", lambda: a.bert(5.0), t.TOKENS),
     Case("SIREN, 10 times too wide", lambda: a.siren(10), t.WAVE),
+    Case("highway, gates open", lambda: w.highway(3), sound=HIGHWAY),
+    Case("factorization, zero", lambda: w.factorized(zero), t.TOKENS),
+    Case("uniform on (0, 1)", lambda: plain(4, nn.init.uniform_)),
 ]
-
-# Sweeps across each threshold, with the starts on which diagnose and training disagree.
-BORDERLINE = [
-    *(Case(f"default, {n} layers", partial(plain, n, None)) for n in (6, 7, 8)),
-    *(Case(f"Xavier, {n} layers", partial(plain, n, xavier)) for n in (14, 18)),
-    *(
-        Case(f"sigmoid, {n} layers", partial(plain, n, xavier, nn.Sigmoid))
-        for n in (4, 5)
-    ),
-    *(Case(f"BatchNorm, {n} layers", partial(a.batch_normed, n)) for n in (16, 24)),
-    *(
-        Case(f"std 1 tanh, {n} layers", partial(plain, n, normal(1), nn.Tanh))
-        for n in (4, 6)
-    ),
-    *(Case(f"residual, unscaled, {n} blocks", partial(a.residual, n)) for n in (8, 12)),
-    Case("std 1, 3 layers", lambda: plain(3, normal(1))),
-    Case("head of std 100", lambda: refill(plain(3), {"4.weight": normal(100)})),
-    Case("inputs times 30", lambda: plain(4), t.digits(lambda x: 30 * x)),
-    Case("inputs times 1,000", lambda: plain(4), t.digits(lambda x: 1000 * x)),
-    Case("inputs over 100", lambda: plain(4), t.digits(lambda x: x / 100)),
-    Case("inputs plus 10", lambda: plain(4), t.digits(lambda x: x + 10)),
-    Case("constant CNN", lambda: a.convolutional(3, constant(0.02)), t.IMAGES),
-    Case("constant, dropout", lambda: plain(3, constant(0.02), dropped)),
-    Case("He, 50 layers", lambda: plain(50)),
-    Case("LayerNorm, default, 24 layers", lambda: plain(24, None, layer_normed)),
-]
+CASES = HEALTHY + BROKEN

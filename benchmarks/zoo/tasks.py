@@ -1,22 +1,18 @@
-"""Small tasks, and the training that decides whether a start is healthy."""
+"""Small tasks that a sound network learns in a few dozen steps."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
 from initlab import data
 
-RATES = (0.01, 0.001, 0.1, 0.0001)
-STEPS = 300
 BATCH = 32
-GOAL = 0.25
 VOCABULARY = 64
 
 
@@ -88,28 +84,3 @@ PRODUCT = Task(_product, mse_loss, 1.0)  # No linear model beats chance here.
 WAVE = Task(_wave, mse_loss, 1.0)
 DENOISE = Task(_noisy_digit, mse_loss, 1.0)
 TOKENS = Task(_successor, _classify, math.log(VOCABULARY))
-
-
-def steps_to_learn(build: Callable[[], nn.Module], task: Task) -> int | None:
-    """Train at each rate in turn; return the steps of the first to reach the goal.
-
-    The goal is a loss, averaged over ten batches, of a quarter of chance. ``build``
-    must return the same start every time.
-    """
-    for rate in RATES:
-        model = build().train()
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        optimizer = torch.optim.SGD(trainable, rate, momentum=0.9, foreach=True)
-        recent: deque[float] = deque(maxlen=10)
-        for step in range(1, STEPS + 1):
-            x, y = task.draw()
-            value = task.loss(model(x), y)
-            recent.append(value.item())
-            if not math.isfinite(recent[-1]):
-                break
-            if step >= 10 and sum(recent) / 10 < GOAL * task.chance:
-                return step
-            optimizer.zero_grad()
-            value.backward()
-            optimizer.step()
-    return None
