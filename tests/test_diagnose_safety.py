@@ -13,7 +13,7 @@ from initlab import diagnose
 
 
 class Touchy(nn.Module):
-    """Has state to spoil, writes to its input, and needs trial steps to wake."""
+    """Has state to spoil, writes to its input, and needs a second pass to wake."""
 
     def __init__(self, fail_on_call=None):
         super().__init__()
@@ -22,8 +22,9 @@ class Touchy(nn.Module):
             nn.BatchNorm1d(8),
             nn.Dropout(0.3),
         )
-        self.head = nn.Linear(8, 3)
-        nn.init.zeros_(self.head.weight)
+        self.head = nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 3, bias=False))
+        for parameter in self.head[0].parameters():
+            nn.init.zeros_(parameter)
         self.calls, self.fail_on_call = 0, fail_on_call
 
     def forward(self, x):
@@ -35,7 +36,11 @@ class Touchy(nn.Module):
 
 
 def hook_counts(model):
+    shared = nn.modules.module
     return [
+        len(shared._global_forward_hooks),
+        len(shared._global_forward_pre_hooks),
+    ] + [
         (len(module._forward_hooks), len(module._forward_pre_hooks))
         for module in model.modules()
     ]
@@ -47,20 +52,21 @@ def test_nothing_changes_even_if_the_model_raises(fail_on_call):
     model, x = Touchy(fail_on_call), torch.randn(16, 8)
     model.body[1].eval()
     model.head.register_forward_hook(lambda *_: None)
-    grad = model.head.weight.grad = torch.ones(3, 8)
+    grad = model.head[0].weight.grad = torch.ones(3, 8)
     before, batch, rng = copy.deepcopy(model), x.clone(), torch.get_rng_state()
+    hooks = hook_counts(model)
 
     with pytest.raises(KeyboardInterrupt) if fail_on_call else nullcontext():
         report = diagnose(model, x)
-        assert report.ok and "1 trial step" in report.unseen[-1]
+        assert report.ok and "trial move" in report.unseen[-1]
 
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert [m.training for m in model.modules()] == [
         m.training for m in before.modules()
     ]
-    assert model.head.weight.grad is grad and (grad == 1).all()
+    assert model.head[0].weight.grad is grad and (grad == 1).all()
     assert sum(p.grad is not None for p in model.parameters()) == 1
-    assert hook_counts(model) == hook_counts(before)
+    assert hook_counts(model) == hooks
     assert model.calls == 0 and torch.equal(x, batch)
     assert torch.equal(torch.get_rng_state(), rng) and gc.isenabled()
 

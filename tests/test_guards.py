@@ -10,8 +10,8 @@ from torch import nn
 from initlab.guards import (
     Snapshot,
     check_batch,
-    check_model,
     map_tensors,
+    parts_of,
     preserved,
     tensors_in,
 )
@@ -57,9 +57,9 @@ def test_preserved_undoes_a_pass_that_ends_in_an_error():
     model = Restless()
     before = {name: t.clone() for name, t in model.state_dict().items()}
     address = model.norm.bias.data_ptr()
-    with preserved(model):
+    with preserved(parts_of(model)):
         expected = draws(model)
-    with pytest.raises(KeyError), preserved(model):
+    with pytest.raises(KeyError), preserved(parts_of(model)):
         model(torch.arange(5)).sum().backward()
         model.eval().requires_grad_(False)
         model.register_forward_hook(lambda *_: 1 / 0)
@@ -78,7 +78,7 @@ def test_preserved_undoes_a_pass_that_ends_in_an_error():
 def test_restore_keeps_the_named_tensors():
     layer = nn.Linear(2, 2)
     bias = layer.bias.clone()
-    snapshot = Snapshot(layer)
+    snapshot = Snapshot(parts_of(layer))
     nn.init.ones_(layer.weight), nn.init.ones_(layer.bias)
     snapshot.restore(keep=[layer.weight])
     assert (layer.weight == 1).all() and torch.equal(layer.bias, bias)
@@ -87,7 +87,7 @@ def test_restore_keeps_the_named_tensors():
 def test_a_graph_built_before_the_snapshot_still_runs_backward():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     value = model(torch.ones(2)).sum()
-    Snapshot(model).restore()
+    Snapshot(parts_of(model)).restore()
     value.backward()
     assert model[0].weight.grad is not None
 
@@ -102,7 +102,7 @@ def test_a_graph_built_before_the_snapshot_still_runs_backward():
 )
 def test_a_model_without_values_is_refused(model, error, words):
     with pytest.raises(error, match=words):
-        check_model(model)
+        parts_of(model)
 
 
 def test_an_empty_batch_is_refused_but_an_empty_cache_is_not():

@@ -4,21 +4,40 @@ import copy
 import dataclasses
 import random
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+_TENSORS = {Tensor, nn.Parameter}
+_SCALARS = {type(None), bool, int, float, str}
+_SEQUENCES = (tuple, list)
+_CONTAINERS = (dict, list, set)
 
-def check_model(model: object) -> None:
-    """Raise unless ``model`` is a module whose tensors all hold values."""
+
+class Parts(NamedTuple):
+    """A model's modules and tensors by name. Walking a deep model takes time."""
+
+    modules: dict[str, nn.Module]
+    parameters: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+
+
+def parts_of(model: object) -> Parts:
+    """List a model's parts; raise unless it is a module whose tensors hold values."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+    parts = Parts(
+        dict(model.named_modules()),
+        dict(model.named_parameters()),
+        dict(model.named_buffers()),
+    )
+    for name, tensor in chain(parts.parameters.items(), parts.buffers.items()):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
                 f"{name} is lazy and has no values yet: "
@@ -29,6 +48,7 @@ def check_model(model: object) -> None:
                 f"{name} is on the meta device and has no values: "
                 "call to_empty, initialize the model, then try again"
             )
+    return parts
 
 
 def check_batch(args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
@@ -41,26 +61,36 @@ def check_batch(args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
         raise ValueError(f"the batch is empty: its shape is {tuple(tensors[0].shape)}")
 
 
-def uncompiled() -> AbstractContextManager[object]:
+@contextmanager
+def uncompiled() -> Iterator[None]:
     """Run a compiled model as plain Python, where its operations can be watched."""
     # Asking for eager mode would import the compiler, which takes seconds.
     if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    eager: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
-    return eager
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
+        yield
 
 
 def tensors_in(value: object) -> list[Tensor]:
     """List the tensors inside nested tuples, lists, mappings and dataclasses."""
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, tuple | list):
-        parts: Iterable[object] = value
+    if isinstance(value, _SEQUENCES):
+        parts: Iterable[Any] = value
     elif isinstance(value, Mapping):
         parts = value.values()
     else:
         parts = _fields(value).values()
-    return [tensor for part in parts for tensor in tensors_in(part)]
+    found = []
+    for part in parts:
+        # This runs for every torch call, so the usual arguments skip the recursion.
+        if type(part) in _TENSORS:
+            found.append(part)
+        elif type(part) not in _SCALARS:
+            found += tensors_in(part)
+    return found
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -108,19 +138,22 @@ class Snapshot:
     its mode and its hooks. It holds one copy of the model's tensors.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        attributes = [vars(module) for module in model.modules()]
+    def __init__(self, parts: Parts) -> None:
+        attributes = [vars(module) for module in parts.modules.values()]
+        values = list(chain.from_iterable(own.values() for own in attributes))
         # A module keeps its parameters, buffers, children and hooks in such dicts.
-        containers: list[Any] = [*attributes]
-        members: list[Any] = []
-        for member in chain.from_iterable(own.values() for own in attributes):
-            (containers if isinstance(member, _CONTAINERS) else members).append(member)
+        containers: list[Any] = [v for v in values if isinstance(v, _CONTAINERS)]
         self._empty = [container for container in containers if not container]
-        self._filled = [(c, c.copy()) for c in containers if c]
-        plain = (member for member in members if issubclass(type(member), Tensor))
-        tensors = {id(t): t for t in chain(model.parameters(), model.buffers(), plain)}
+        self._filled = [(c, c.copy()) for c in filter(None, attributes + containers)]
+        kinds = set(map(type, values))
+        kinds = {kind for kind in kinds if issubclass(kind, Tensor | torch.Generator)}
+        members = [value for value in values if type(value) in kinds] if kinds else []
+        generators = [m for m in members if isinstance(m, torch.Generator)]
+        plain = (member for member in members if isinstance(member, Tensor))
+        stored = chain(parts.parameters.values(), parts.buffers.values(), plain)
+        tensors = {id(tensor): tensor for tensor in stored}
         self._tensors = [
-            (t, t.data, t.data.clone(), t.grad, t.requires_grad)
+            (t, data := t.data, data.clone(), t.grad, t.requires_grad)
             for t in tensors.values()
             if t.is_leaf
         ]
@@ -128,7 +161,7 @@ class Snapshot:
             (torch.set_rng_state, torch.get_rng_state()),
             (random.setstate, random.getstate()),
             (np.random.set_state, np.random.get_state()),
-            *((m.set_state, m.get_state()) for m in members if type(m) is _GENERATOR),
+            *((m.set_state, m.get_state()) for m in generators),
         ]
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
@@ -159,10 +192,6 @@ class Snapshot:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-_CONTAINERS = (dict, list, set)
-_GENERATOR = torch.Generator
-
-
 def _refilled(data: Tensor, values: Tensor) -> Tensor:
     if data.layout != torch.strided or data.is_quantized:
         return values
@@ -175,10 +204,10 @@ def _refilled(data: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def preserved(model: nn.Module) -> Iterator[Snapshot]:
+def preserved(parts: Parts) -> Iterator[None]:
     """Restore the model and the random generators on leaving, even after an error."""
-    snapshot = Snapshot(model)
+    snapshot = Snapshot(parts)
     try:
-        yield snapshot
+        yield
     finally:
         snapshot.restore()

@@ -13,12 +13,12 @@ from initlab.calibration.result import Calibration, CalibrationError, Change, Sk
 from initlab.calibration.sharing import Sharing
 from initlab.calibration.sweep import Layer, Sweep
 from initlab.guards import (
+    Parts,
     Snapshot,
     check_batch,
-    check_model,
     map_tensors,
+    parts_of,
     tensors_in,
-    uncompiled,
 )
 from initlab.tracing.sizes import measurable, norm
 
@@ -73,24 +73,24 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
         >>> round(model(x).var().item(), 2)
         1.0
     """
-    check_model(model)
+    parts = parts_of(model)
     check_batch(args, kwargs)
     _check_batch_has_signal(tensors_in((args, kwargs)))
-    snapshot = Snapshot(model)
+    snapshot = Snapshot(parts)
     try:
         with torch.no_grad():
-            return _calibrate(model, (args, kwargs), snapshot)
+            return _calibrate(parts, (args, kwargs), snapshot)
     except BaseException:
         snapshot.restore()
         raise
 
 
-def _calibrate(model: nn.Module, batch: Any, snapshot: Snapshot) -> Calibration:
-    inventory, sharing = Inventory(model), Sharing()
+def _calibrate(parts: Parts, batch: Any, snapshot: Snapshot) -> Calibration:
+    inventory, sharing = Inventory(parts), Sharing()
     steps: Steps = []
     for passes in range(1, MOST_PASSES + 1):
         sweep = Sweep(inventory, sharing.held, first=passes == 1)
-        _run(model, batch, sweep)
+        _run(parts.modules[""], batch, sweep)
         sharing.adjust(sweep.layers)
         due = [(key, layer) for key, layer in sweep.layers.items() if layer.factor != 1]
         steps += due
@@ -113,7 +113,7 @@ def _calibrate(model: nn.Module, batch: Any, snapshot: Snapshot) -> Calibration:
 
 def _run(model: nn.Module, batch: Any, sweep: Sweep) -> None:
     args, kwargs = map_tensors(torch.clone, batch)  # The model may work in place.
-    with uncompiled(), sweep.watching():
+    with sweep.watching():
         output = model(*args, **kwargs)
     torch.clear_autocast_cache()  # It would serve the next pass the old weights.
     # A starved layer is harmless if the signal goes round it, as in a residual block.

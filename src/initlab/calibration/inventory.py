@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from initlab.calibration.moments import variance
+from initlab.guards import Parts
 
 
 class Inventory:
@@ -20,12 +21,12 @@ class Inventory:
         custom_layers: Modules that own a matrix and have a forward of their own.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        named = dict(model.named_parameters())
+    def __init__(self, parts: Parts) -> None:
+        named = parts.parameters
         self.names = {id(parameter): name for name, parameter in named.items()}
         self.parameters: list[Tensor] = list(named.values())
         self.matrices = sum(parameter.dim() > 1 for parameter in self.parameters)
-        self._modules = list(model.modules())
+        self._modules = list(parts.modules.values())
         self.attributes = [
             (module, name)
             for module in self._modules
@@ -33,8 +34,8 @@ class Inventory:
             if issubclass(type(value), Tensor)
         ]
         plain = (getattr(module, name) for module, name in self.attributes)
-        self.constants: list[Tensor] = [*model.buffers(), *plain]
-        self.custom_layers = [m for m in self._modules if _is_custom_layer(m)]
+        self.constants: list[Tensor] = [*parts.buffers.values(), *plain]
+        self.custom_layers = {n: m for n, m in parts.modules.items() if _is_custom(m)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]
         self._frozen_starts = {p.data_ptr() for p in self._frozen if _dense(p)}
 
@@ -76,7 +77,7 @@ class Inventory:
         }
 
 
-def _is_custom_layer(module: nn.Module) -> bool:
+def _is_custom(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return False  # It takes no hooks.
     stock = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")

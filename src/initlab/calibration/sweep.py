@@ -1,15 +1,13 @@
 """One forward pass that settles each layer's factor before the next layer runs."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
 
 from initlab.calibration import products
 from initlab.calibration.inventory import Inventory
@@ -18,6 +16,7 @@ from initlab.calibration.origins import Origins, place
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
 from initlab.guards import tensors_in
+from initlab.tracing import Interceptor, unwatched
 
 ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
@@ -55,10 +54,9 @@ class _Latest(NamedTuple):
     earlier_calls: int
 
 
-class Sweep(TorchFunctionMode):
+class Sweep(Interceptor):
     """Intercept each product of a weight and a signal, and return it calibrated.
 
-    Hooks on modules would miss raw parameters and the projections inside attention.
     No parameter is written to: the factors are only collected in ``layers``.
 
     Args:
@@ -68,7 +66,7 @@ class Sweep(TorchFunctionMode):
     """
 
     def __init__(self, inventory: Inventory, held: set[Hashable], first: bool) -> None:
-        super().__init__()
+        super().__init__(inventory.custom_layers)
         self.origins = Origins(inventory.parameters, inventory.constants)
         self.layers: dict[Hashable, Layer] = {}
         self.reasons: dict[int, str] = {}  # By id, for parameters that are no handle.
@@ -83,35 +81,16 @@ class Sweep(TorchFunctionMode):
         self._may_round_differently = first and inventory.matrices <= 64
         self._table_factors = inventory.table_factors() if first else {}
         self._latest: _Latest | None = None
-        self._paused = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Calibrate whatever the model computes inside this block."""
-        with ExitStack() as stack:
-            for module in self._inventory.custom_layers:
-                hook = module.register_forward_hook(self._leave, prepend=True)
-                stack.callback(hook.remove)
-            with self:
-                yield
-
-    def __torch_function__(
+    def intercept(
         self,
+        operation: str,
         func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
-        kwargs = kwargs or {}
-        if self._paused:
-            return func(*args, **kwargs)
-        operation = getattr(func, "__name__", "").strip("_")
-        if operation == "get":  # A property, such as .T
-            operation = getattr(getattr(func, "__self__", None), "__name__", "")
-        if operation == "multi_head_attention_forward":
-            with self:  # Step inside, where the projections are.
-                return redispatch_function(func, types, args, kwargs)
-        operands = _operands(args, kwargs)
+        """Run a torch function; if it is a layer, run it at unit variance."""
+        operands = tensors_in([*args, *kwargs.values()])
         if operation in products.OPERATIONS and (
             product := products.product_in(
                 operation, func, args, kwargs, operands, self.origins
@@ -248,7 +227,7 @@ class Sweep(TorchFunctionMode):
             return None
         return latest._replace(result=result, product=product)
 
-    def _leave(self, module: nn.Module, args: object, output: object) -> Tensor | None:
+    def leave(self, name: str, module: nn.Module, output: object) -> Tensor | None:
         """Aim at a hand-written layer's output, such as ``x @ w / sqrt(n) + b``."""
         latest, self._latest = self._latest, None
         if latest is None or latest.result is not output:
@@ -261,22 +240,8 @@ class Sweep(TorchFunctionMode):
         del layer.variances[earlier_calls:], layer.lookups[earlier_calls:]
         if not earlier_calls:
             layer.factor = 1.0
-        self._paused = True
-        try:
-            return self._calibrated(layer, product)
-        finally:
-            self._paused = False
-
-
-def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    # This runs for every torch call, whose tensors are at most one list deep.
-    operands = []
-    for value in (*args, *kwargs.values()):
-        if type(value) in (list, tuple):
-            operands += tensors_in(value)
-        elif issubclass(type(value), Tensor):
-            operands.append(value)
-    return operands
+        result: Tensor = unwatched(self._calibrated, layer, product)
+        return result
 
 
 @cache

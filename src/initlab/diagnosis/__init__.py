@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from initlab.diagnosis.probe import Probe
 from initlab.diagnosis.report import Finding, Layer, Report
 from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
-from initlab.guards import check_batch, check_model, preserved
+from initlab.guards import check_batch, parts_of, preserved
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
 
@@ -48,13 +49,13 @@ def diagnose(
         >>> report = diagnose(nn.Linear(8, 2), torch.randn(32, 8))
         >>> assert report.ok, report
     """
-    check_model(model)
+    parts = parts_of(model)
     check_batch(args, kwargs)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not {type(loss)}")
     with _collector_paused():
-        with torch.inference_mode(False), torch.enable_grad(), preserved(model):
-            evidence = gather(model, (args, kwargs), loss)
+        with torch.inference_mode(False), torch.enable_grad(), preserved(parts):
+            evidence = gather(Probe(parts, (args, kwargs), loss))
         return judge(evidence)
 
 

@@ -16,9 +16,13 @@ class Pass:
         calls: Every recorded call, in execution order.
         depths: For each call of a weight matrix that the gradient can reach, how
             many others lie on its shortest path to the output.
-        detached: The calls that built a graph which leads to no output.
+        detached: The calls whose results go on, but which no gradient can reach.
+        opened: The calls whose zero weight was given a tiny size for the backward
+            pass, with that size.
+        hidden: The calls whose whole gradient came through those.
         outputs: The model's outputs, in the form of calls.
         peak: How far an example's largest output typically lies from the batch mean.
+        degree: The power of the output with which the loss grows, if it was given.
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
@@ -28,8 +32,11 @@ class Pass:
     calls: list[Call]
     depths: dict[Call, int]
     detached: set[Call]
+    opened: dict[Call, float]
+    hidden: set[Call]
     outputs: list[Call]
     peak: float
+    degree: float | None
     finite: bool
     gradients: dict[str, float | None]
     unmeasured: set[str]

@@ -4,6 +4,7 @@ import math
 
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.tracing import Call
+from initlab.tracing.calls import GAINS
 
 # One example shows variation only through the gradient, which pooling dilutes.
 SINGLE_EXAMPLE_SLACK = 30.0
@@ -16,25 +17,42 @@ def leverage(evidence: Evidence) -> float | None:
 
     A layer moves the output by (gradient at its result) x (length of its input).
     Only the part of the input that varies across examples can tell them apart, but
-    the whole of it limits the learning rate, as does an output bias, whose figure is
-    one. This is the ratio of the best of the first to the worst of the second.
+    the whole of it limits the learning rate, as does a bias, whose input is one. This
+    is the ratio of the best of the first to the worst of the second.
     """
     start = evidence.start
     at_head = max((head.gradient or 0.0 for head in start.heads), default=0.0)
     trained = [
-        call
-        for call in start.calls
-        if call.fan_in and any(name in start.gradients for name in call.weights)
+        c for c in start.calls if not start.gradients.keys().isdisjoint(c.weights)
     ]
-    if not at_head or not trained:
+    products = [call for call in trained if call.fan_in]
+    if not at_head or not products:
         return None
-    trained_head = any(head in trained for head in start.heads)
-    useful, whole = 0.0, 1.0 if trained_head else 1 / FROZEN_HEAD_SLACK
+    trained_head = any(head in products for head in start.heads)
+    useful, whole = 0.0, at_head * (1.0 if trained_head else 1 / FROZEN_HEAD_SLACK)
+    for call in products:
+        reach = (call.gradient or 0.0) * math.sqrt(call.fan_in)
+        variation = _variation(call, products[0], evidence.varied)
+        size = call.source.rms if call.source and not call.centred else variation
+        useful = max(useful, reach * variation)
+        whole = max(whole, reach * size, _pull_of_bias(call, evidence))
     for call in trained:
-        reach = (call.gradient or 0.0) / at_head * math.sqrt(call.fan_in)
-        useful = max(useful, reach * _variation(call, trained[0], evidence.varied))
-        whole = max(whole, reach * (call.source.rms if call.source else 1.0))
-    return useful / whole
+        # A gain that starts small, as in LayerScale, can open a path by itself.
+        if call.source and call.source.variation and evidence.varied:
+            if call.operation in GAINS:
+                useful = max(useful, (call.gradient or 0.0) * call.source.variation)
+            elif call in start.opened and not call.fan_in:  # A normalization's gain.
+                normalized = call.source.variation / math.hypot(call.source.rms, 3e-3)
+                useful = max(useful, (call.gradient or 0.0) * normalized)
+    return min(1.0, useful / whole)
+
+
+def _pull_of_bias(call: Call, evidence: Evidence) -> float:
+    # Measured, because a later BatchNorm cancels it. Capped, because a given loss can
+    # pull all the examples one way, which says nothing about the start.
+    biases = (name for name in call.weights if evidence.parameters[name].dim() == 1)
+    measured = max((evidence.start.gradients.get(n) or 0.0 for n in biases), default=0)
+    return min(measured, call.gradient or 0.0)
 
 
 def _variation(call: Call, first: Call, varied: bool) -> float:
@@ -55,9 +73,17 @@ def amplifications(run: Pass) -> list[tuple[Call, float]]:
     Gradient times signal does not change when one layer is scaled up and the next
     down, so a norm or a small embedding does not pass for an explosion.
     """
-    at_heads = [(call.gradient or 0.0) * call.size.rms for call in run.heads]
+    at_heads = [(call.gradient or 0.0) * _size(call, run) for call in run.heads]
     at_end = max([*at_heads, *map(_sensitivity, run.outputs)], default=0.0)
-    return [(call, _sensitivity(call) / at_end) for call in run.calls if at_end]
+    signals = (call for call in run.calls if at_end and math.isfinite(call.size.rms))
+    return [(call, _sensitivity(call) / at_end) for call in signals]
+
+
+def _size(call: Call, run: Pass) -> float:
+    """Return a result's size under the weight that the backward pass saw."""
+    if call in run.opened and call.source:
+        return run.opened[call] * call.source.rms
+    return call.size.rms
 
 
 def _sensitivity(call: Call) -> float:
@@ -66,9 +92,22 @@ def _sensitivity(call: Call) -> float:
     return max((call.gradient or 0.0) * call.spread, through_time)
 
 
+def squared_error(run: Pass, head: Call) -> bool:
+    """Say whether the loss grows with the square of the output, or probably will."""
+    if run.degree is not None:
+        return run.degree > 1.5
+    # One number or an image, and not a score for each class.
+    return head.shape[-1:] == (1,) or head.operation.startswith("conv")
+
+
+def depth(run: Pass) -> int:
+    """Count the weight layers on the shortest path from the deepest to the output."""
+    return 1 + max(run.depths.values(), default=0)
+
+
 def has_shortcuts(run: Pass) -> bool:
     """Say whether skip connections bypass most of the weight layers."""
-    return 2 * (1 + max(run.depths.values(), default=0)) < len(run.depths)
+    return 2 * depth(run) < len(run.depths)
 
 
 def starved_batch_norm(run: Pass) -> bool:

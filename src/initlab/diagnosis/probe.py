@@ -2,51 +2,58 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from initlab.diagnosis.evidence import Pass
-from initlab.guards import map_tensors, tensors_in, uncompiled
-from initlab.tracing import Recorder, measurable, norm
-from initlab.tracing.sizes import real
+from initlab.diagnosis.outputs import degree, only_masked, peak
+from initlab.guards import Parts, map_tensors, tensors_in, uncompiled
+from initlab.tracing import Call, Recorder, measurable, norm
+from initlab.tracing.sizes import MASKED
 
 Loss = Callable[[Any], Tensor]
 SEED = 0x1A17  # Unusual, so that our draws do not repeat those behind the user's data.
-MASKED = -1e4  # Logits at or below this were filled in by a mask.
+OPENING = 1e-4  # Too small to alter a gradient that has another way round.
 
 
 class Probe:
-    """Runs one model on one batch, as training would."""
+    """Runs one model on one batch, as training would.
 
-    def __init__(self, model: nn.Module, batch: Any, loss: Loss | None) -> None:
-        self.model, self.batch, self.loss = model, batch, loss
-        self.modules = dict(model.named_modules())
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self.buffers = dict(model.named_buffers())
-        if any(parameter.is_inference() for parameter in self.parameters.values()):
+    Attributes:
+        norms: The norm of each parameter, as the model was given.
+    """
+
+    def __init__(self, parts: Parts, batch: Any, loss: Loss | None) -> None:
+        self.parts, self.batch, self.loss = parts, batch, loss
+        if any(parameter.is_inference() for parameter in parts.parameters.values()):
             raise ValueError("the model was built in inference mode and cannot train")
-        if not all(module.training for module in self.modules.values()):
-            model.train()
+        self.norms = {name: norm(p) for name, p in parts.parameters.items()}
+        if not all(module.training for module in parts.modules.values()):
+            parts.modules[""].train()
         torch.default_generator.manual_seed(SEED)
 
     def gradients(self, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
         """Run an unrecorded pass; return the gradients that are not zero."""
-        ends = self._ends(self._forward(nullcontext()))
-        found = self._backward(ends, wanted, [])
+        ends = self._ends(self._forward(uncompiled()))
+        found, _ = self._backward(ends, wanted, [])
         return {name: g for name, g in found.items() if g is not None and norm(g)}
 
     def watch(self, wanted: dict[str, Tensor]) -> tuple[Pass, dict[str, Tensor]]:
         """Run a recorded pass; return it, and the gradients that are not zero."""
-        recorder = Recorder(self.modules, self.parameters, self.buffers.values())
+        zeros = {name for name, size in self.norms.items() if size == 0}
+        recorder = Recorder(self.parts, zeros)
         output = self._forward(recorder.watching())
         tensors = _float_tensors(output)
         outputs = recorder.watch_outputs(tensors)
         ends = self._ends(output)
-        found = self._backward(ends, wanted, recorder.sequences)
+        scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
+        asked = scores if self.loss else []
+        with _zeros_opened(recorder) as opened:
+            found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
 
         calls = recorder.calls
@@ -54,22 +61,27 @@ class Probe:
         # Huge negative outputs come from a mask, unless the last layer made them.
         masks = all(call.size.rms < -MASKED / 10 for call in products[-1:])
         finite = all(math.isfinite(norm(end)) for end in ends) or (
-            self.loss is None and masks and all(map(_only_masked, ends))
+            self.loss is None and masks and all(map(only_masked, ends))
         )
-        scores = [
-            tensor
-            for tensor, call in zip(tensors, outputs, strict=True)
-            if call.gradient is not None and tensor.numel() > 1
-        ] or tensors_in(recorder.last_product)
-        depths = _depths(ends, {call.node for call in products})
-        ignored = self.loss is not None and None in sizes.values()
-        reached = _depths([*tensors, *ends], ()) if ignored else depths
+        used = [(t, g) for t, g in zip(asked, slopes, strict=False) if g is not None]
+        scores = [t for t, _ in used] if self.loss else scores
+        scores = scores or tensors_in(recorder.last_product)
+        roots = [end.grad_fn for end in ends]
+        depths = _depths(roots, {call.node for call in products})
+        cut = set()
+        if None in sizes.values():
+            reached = _depths([tensor.grad_fn for tensor in tensors] + roots, ())
+            cut = _depths(recorder.severed, ()).keys() - reached.keys()
+        crossings = _depths(roots, {call.node for call in opened}) if opened else {}
         run = Pass(
             calls=calls,
             depths={c: depths[c.node] for c in products if c.node in depths},
-            detached={c for c in calls if c.node is not None and c.node not in reached},
+            detached={call for call in calls if call.node in cut},
+            opened=opened,
+            hidden={call for call in calls if crossings.get(call.node)},
             outputs=outputs,
-            peak=max((_peak(tensor, masks) for tensor in scores), default=0.0),
+            peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
+            degree=degree(ends[0], used),
             finite=finite,
             gradients=sizes,
             unmeasured=recorder.unmeasured,
@@ -83,8 +95,8 @@ class Probe:
 
     def _forward(self, watching: AbstractContextManager[None]) -> object:
         args, kwargs = map_tensors(_private_copy, self.batch)
-        with uncompiled(), watching:
-            return self.model(*args, **kwargs)
+        with watching:
+            return self.parts.modules[""](*args, **kwargs)
 
     def _ends(self, output: object) -> list[Tensor]:
         """Return the tensors from which the backward pass starts."""
@@ -108,14 +120,35 @@ class Probe:
 
     def _backward(
         self, ends: list[Tensor], wanted: dict[str, Tensor], also: list[Tensor]
-    ) -> dict[str, Tensor | None]:
+    ) -> tuple[dict[str, Tensor | None], Sequence[Tensor | None]]:
         ends = [end for end in ends if end.requires_grad]
         if not ends or not wanted:
-            return dict.fromkeys(wanted)
+            return dict.fromkeys(wanted), ()
         seeds = [*map(_random_gradient, ends)] if self.loss is None else None
         sources = [*wanted.values(), *also]
         gradients = torch.autograd.grad(ends, sources, seeds, allow_unused=True)
-        return dict(zip(wanted, gradients, strict=False))
+        return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
+
+
+@contextmanager
+def _zeros_opened(recorder: Recorder) -> Iterator[dict[Call, float]]:
+    """Let the backward pass through each zero weight that a first step would move.
+
+    Such a weight is filled with faint noise after the forward pass. What lies behind
+    it then gets a gradient now, and not in one more pass for each zero in a row.
+    """
+    # Noise would part identical units, as a real step would not.
+    clones = any(call.units is not None and call.spread for call in recorder.calls)
+    opened, filled = {}, []
+    for call, zero in recorder.blockers.items():
+        if zero.requires_grad and 0 not in zero.stride() and not clones:
+            opened[call] = max(OPENING, torch.finfo(zero.dtype).tiny ** 0.5)
+            filled.append(
+                zero.data.normal_(0, opened[call] / (call.fan_in or 1) ** 0.5)
+            )
+    yield opened
+    for values in filled:
+        values.zero_()
 
 
 def _private_copy(tensor: Tensor) -> Tensor:
@@ -134,10 +167,10 @@ def _random_gradient(end: Tensor) -> Tensor:
     return gradient / 16 if end.dtype == torch.float16 else gradient
 
 
-def _depths(ends: Iterable[Tensor], counted: Collection[object]) -> dict[object, int]:
-    """Map each node behind ``ends`` to the fewest ``counted`` nodes in between."""
+def _depths(roots: Iterable[object], counted: Collection[object]) -> dict[object, int]:
+    """Map each node behind ``roots`` to the fewest ``counted`` nodes in between."""
     depths: dict[object, int] = {}
-    pending: deque[tuple[Any, int]] = deque((end.grad_fn, 0) for end in ends)
+    pending: deque[tuple[Any, int]] = deque((root, 0) for root in roots)
     while pending:
         node, depth = pending.popleft()
         if node is not None and node not in depths:
@@ -147,17 +180,3 @@ def _depths(ends: Iterable[Tensor], counted: Collection[object]) -> dict[object,
             extend = pending.extend if step else pending.extendleft
             extend([(parent, depth + step) for parent, _ in node.next_functions])
     return depths
-
-
-def _only_masked(tensor: Tensor) -> bool:
-    return bool((real(tensor) < math.inf).all())
-
-
-def _peak(tensor: Tensor, may_be_masked: bool) -> float:
-    values = real(tensor)
-    rows = values.reshape(-1, values.shape[-1] if values.dim() > 1 else 1)
-    rows = rows[:: 2 * (len(rows) // 128) + 1]
-    if may_be_masked:
-        rows = rows.where(rows > MASKED, 0)
-    centred = rows - rows.mean(0) if len(rows) > 1 else rows
-    return centred.abs().amax(1).mean().item()

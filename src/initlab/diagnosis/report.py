@@ -184,6 +184,11 @@ def place(module: str) -> str:
     return module or "(model)"
 
 
+def owner(parameter: str) -> str:
+    """Return the name of the module that holds a parameter."""
+    return parameter.rpartition(".")[0]
+
+
 def count(number: int, noun: str) -> str:
     """Write a number with its noun, in the singular or the plural."""
     return f"{number} {noun}{'s' * (number != 1)}"

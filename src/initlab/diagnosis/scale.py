@@ -8,17 +8,24 @@ from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, count, severity_of
 from initlab.diagnosis.thresholds import (
     AMPLIFICATION,
+    DEEP,
+    GATE_SATURATION,
     LEVERAGE,
+    LEVERAGE_OF_DATA,
     NEGLIGIBLE,
     ORDINARY,
     OUTPUT_PEAK,
     SATURATION,
     SIGNAL,
-    SOFTMAX_SATURATION,
     Limits,
 )
 from initlab.tracing import Call
 
+# The functions that choose among signals, and the chapter on each.
+GATES = {
+    **dict.fromkeys(["softmax", "scaled_dot_product_attention"], "transformers"),
+    "lstm": "recurrent-networks",
+}
 REDRAW = (
     "draw each weight with variance gain^2 / fan_in (kaiming_normal_ for ReLU) and "
     "zero the biases, or call initlab.calibrate_."
@@ -29,22 +36,24 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
     """Return the cause that explains the worst symptom, and any lesser second cause."""
     start = evidence.start
     saturated, chaos = _saturation(start), _chaos(evidence.woken)
-    symptoms = [
-        finding
-        for finding in (saturated, _too_large(start), chaos, _vanishing(evidence))
-        if finding is not None
-    ]
     if saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
-        symptoms[0] = replace(saturated, severity="error")
-    bad_input = _input_scale(start)
+        saturated = replace(saturated, severity="error")
+    share, bad_input = measures.leverage(evidence), _input_scale(start)
+    if bad_input and share is not None and _starved_by_input(share, start):
+        message = (
+            f"{bad_input.message} That leaves the layers a leverage of only "
+            f"{share:.2g} on the differences between examples."
+        )
+        return [replace(bad_input, severity="error", message=message)]
+    faint = _vanishing(share, start)
+    symptoms = [f for f in (saturated, _too_large(start), chaos, faint) if f]
     if not symptoms:
-        return [f for f in (bad_input or _forgetting(evidence.woken),) if f]
+        lesser = bad_input or _forgetting(evidence.woken) or _merging(evidence)
+        return [lesser] if lesser else []
     worst = max(symptoms, key=lambda finding: finding.severity == "error")
-    if bad_input and _input_explains(worst, start):
+    if bad_input and worst is not faint and _inflated_by_input(worst, start):
         message = f"{bad_input.message} {worst.message}"
-        # Low leverage that comes from the data stalled training even when mild.
-        severity = "error" if worst.kind == "vanishing" else worst.severity
-        return [replace(bad_input, severity=severity, message=message)]
+        return [replace(bad_input, severity=worst.severity, message=message)]
     return [worst, *filter(None, [bad_input])]
 
 
@@ -68,22 +77,24 @@ def _input_scale(run: Pass) -> Finding | None:
     )
 
 
-def _input_explains(symptom: Finding, run: Pass) -> bool:
+def _starved_by_input(share: float, run: Pass) -> bool:
+    """Say whether leverage is low, and would not be if the input were standardized."""
+    source = run.products[0].source
+    usable = (source.variation or source.rms) / max(1.0, source.rms) if source else 1
+    mended = usable < 1 / ORDINARY and share > LEVERAGE.error * usable
+    return share < LEVERAGE_OF_DATA and mended
+
+
+def _inflated_by_input(symptom: Finding, run: Pass) -> bool:
     """Say whether the symptom would be mild if the input were standardized."""
-    products = run.products
-    source, last = products[0].source, products[-1].source
-    if source is None or last is None:
+    source, last = run.products[0].source, run.products[-1].source
+    if source is None or last is None or source.rms <= ORDINARY:
         return False
-    if symptom.kind == "vanishing":
-        usable = (source.variation or source.rms) / max(1.0, source.rms)
-        return symptom.measured / usable > LEVERAGE.error
-    if symptom.kind == "saturation":
-        return source.rms > ORDINARY
-    return source.rms > ORDINARY and ORDINARY > last.rms / source.rms > 1 / source.rms
+    carried = ORDINARY > last.rms / source.rms > 1 / source.rms
+    return carried or symptom.kind == "saturation"
 
 
-def _vanishing(evidence: Evidence) -> Finding | None:
-    start, share = evidence.start, measures.leverage(evidence)
+def _vanishing(share: float | None, start: Pass) -> Finding | None:
     if share is None or share >= LEVERAGE.warning:
         return None
     products = start.products
@@ -123,8 +134,10 @@ def _too_large(run: Pass) -> Finding | None:
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
-    fatal = peak > OUTPUT_PEAK.error or signal > SIGNAL.error
-    loud = peak > OUTPUT_PEAK.warning
+    # Under a squared error the gradient grows with the output, so less is too much.
+    overshoots = min(peak, head.spread) > ORDINARY and measures.squared_error(run, head)
+    fatal = overshoots or peak > OUTPUT_PEAK.error or signal > SIGNAL.error
+    loud = overshoots or peak > OUTPUT_PEAK.warning
     if (
         signal > SIGNAL.warning
         or (signal > ORDINARY and loud)
@@ -190,8 +203,7 @@ def _chaos(run: Pass) -> Finding | None:
 
 def _saturation(run: Pass) -> Finding | None:
     def limits(call: Call) -> Limits:
-        softmax = call.operation in ("softmax", "scaled_dot_product_attention")
-        return SOFTMAX_SATURATION if softmax else SATURATION
+        return GATE_SATURATION if call.operation in GATES else SATURATION
 
     flat = [call for call in run.calls if call.saturated > limits(call).warning]
     if not flat:
@@ -208,11 +220,39 @@ def _saturation(run: Pass) -> Finding | None:
         f"flat ({count(len(flat), 'call')} affected)."
     )
     fix = "draw the weights that feed it with variance 1 / fan_in."
-    chapter = "transformers" if limits(first) is SOFTMAX_SATURATION else "layer-scale"
-    severity = severity_of(len(stuck) > 1)
+    chapter = GATES.get(first.operation, "layer-scale")
+    # One attention or recurrent call stands for many: it acts at every position.
+    mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
+    most = len(mixers) <= 2 and any(call in mixers for call in stuck)
+    severity = severity_of(len(stuck) > 1 or most)
     return Finding(
         "saturation", severity, first.module, message, first.saturated, 0, fix, chapter
     )
+
+
+def _merging(evidence: Evidence) -> Finding | None:
+    """Warn of a deep stack that draws the examples together at a steady size."""
+    run = evidence.start
+    if (
+        measures.depth(run) <= DEEP
+        or measures.has_shortcuts(run)
+        or not evidence.varied
+    ):
+        return None
+    shares = [
+        (call, call.source.variation / call.source.rms)
+        for call in run.products
+        if call.source and call.source.variation
+    ]
+    if not shares or (left := shares[-1][1]) > 0.5 * shares[0][1]:
+        return None
+    first = next(call for call, share in shares if share <= 0.5 * shares[0][1])
+    message = (
+        f"After {measures.depth(run)} layers with no shortcut, only {left:.2g} of the "
+        "signal varies across examples. Stacks this deep train slowly, if at all."
+    )
+    fix, chapter = "add skip connections, or use fewer layers.", "residual-networks"
+    return Finding("vanishing", "warning", first.module, message, left, 1, fix, chapter)
 
 
 def _forgetting(run: Pass) -> Finding | None:

@@ -1,16 +1,11 @@
-"""Faults that no rescaling repairs: bad numbers, dead weights, clones and copies."""
+"""Faults that no rescaling repairs: bad numbers and dead weights."""
 
 import math
-from collections import defaultdict
-
-import torch
-from torch import Tensor
 
 from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence
-from initlab.diagnosis.report import Finding, count, place, severity_of
+from initlab.diagnosis.report import Finding, count, owner, severity_of
 from initlab.tracing import Call, measurable, norm
-from initlab.tracing.sizes import real
 
 
 def non_finite(evidence: Evidence) -> Finding | None:
@@ -91,7 +86,10 @@ def no_gradient(evidence: Evidence) -> Finding | None:
                 return found(
                     call.module, True, f"{tally} The cause: {zero} is zero.", fix
                 )
-        silent = next((c for c in woken.calls if c.size.rms == 0), None)
+        # A zero result that a gradient has since woken is not the cause.
+        later = woken.calls[woken.calls.index(used[dead[0]]) :]
+        zeros = (c for c in later if c.size.rms == 0 and c not in woken.opened)
+        silent = next((call for call in zeros if call.gradient), None)
         most = 2 * len(dead) >= len(matrices)
         if silent is not None:
             message = f"{tally} The result of {silent.operation} is zero throughout."
@@ -119,100 +117,3 @@ def _dead_zero(call: Call, evidence: Evidence) -> str | None:
         return matrices[0]
     silences = call.size.rms == 0 and call.source is not None and call.source.rms > 0
     return zeros[0] if zeros and silences and not call.fan_in else None
-
-
-def symmetric(evidence: Evidence) -> Finding | None:
-    """Find hidden units with the same value and the same gradient on every example.
-
-    Equal values come from equal incoming weights, and equal gradients from equal
-    outgoing weights. Such units get equal updates, and so stay equal.
-    """
-    woken = evidence.woken
-    tied = []
-    for call in woken.calls:
-        if call.units is None or call.unit_gradients is None or call in woken.heads:
-            continue
-        if any(woken.gradients.get(name) for name in call.weights):
-            units, distinct = _count_units(call.units, call.unit_gradients)
-            if distinct < units:
-                few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
-                tied.append(
-                    (few and 2 * units > len(call.units), call, units, distinct)
-                )
-    if not tied:
-        return None
-    fatal, call, units, distinct = max(tied, key=lambda entry: entry[0])
-    message = (
-        f"{units} units act as {distinct}: they share their incoming and outgoing "
-        f"weights, so they get the same updates ({count(len(tied), 'call')} affected)."
-    )
-    fix = f"draw the weights of {place(call.module)} independently at random."
-    severity = severity_of(fatal)
-    return Finding(
-        "symmetric",
-        severity,
-        call.module,
-        message,
-        distinct,
-        units,
-        fix,
-        "constant-init",
-    )
-
-
-def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
-    """Count the units that get a gradient, and how many of them are distinct."""
-    sketch = torch.cat([gradients, values], 1)[gradients.any(1)].double()
-    if len(sketch) < 2:
-        return len(sketch), len(sketch)
-    # Sorting brings equal units together, so only neighbours need comparing.
-    sketch = sketch[(sketch / sketch.abs().amax(0).clamp_min(1e-300)).sum(1).argsort()]
-    halves = sketch.unflatten(1, (2, -1))
-    gaps = halves.diff(dim=0).norm(dim=2)
-    differ = (gaps > thresholds.SAME_UNIT * halves[1:].norm(dim=2)).any(1)
-    return len(sketch), 1 + int(differ.sum())
-
-
-def copied_layers(evidence: Evidence) -> Finding | None:
-    """Find separate trainable matrices that hold the same random draw."""
-    alike = defaultdict(list)
-    for name, weight in evidence.parameters.items():
-        if weight.requires_grad and weight.dim() > 1 and measurable(weight):
-            sample = real(weight).flatten()[:32].tolist()
-            # Constants, identities and fixed tables are equal by design.
-            if len(set(sample)) > 3 and min(sample) < 0 < max(sample):
-                alike[weight.shape, evidence.norms[name], *sample].append(name)
-    copies = [
-        (name, original)
-        for original, *others in alike.values()
-        for name in others
-        if _is_copy(evidence.parameters[name], evidence.parameters[original])
-    ]
-    if not copies:
-        return None
-    name, original = copies[0]
-    message = (
-        f"{name} starts as a copy of {original} ({count(len(copies), 'weight')} copied"
-        " in all). Copies part as they train, but at first they add up in step."
-    )
-    fix = "construct each layer anew, or draw its weights again after copying."
-    return Finding(
-        "copied-layers",
-        "warning",
-        owner(name),
-        message,
-        len(copies),
-        0,
-        fix,
-        "transformers",
-    )
-
-
-def _is_copy(one: Tensor, other: Tensor) -> bool:
-    tied = one.data_ptr() == other.data_ptr()
-    return not tied and torch.equal(one, other.to(one.device))
-
-
-def owner(parameter: str) -> str:
-    """Return the name of the module that holds a parameter."""
-    return parameter.rpartition(".")[0]

@@ -17,6 +17,8 @@ class Limits(NamedTuple):
 # How far the best-placed layer can move examples apart, as a share of the largest
 # change that a step can make. Learning slows with about its square.
 LEVERAGE = Limits(0.1, 0.02)
+# Small weights grow in training and small data do not, so there less is too little.
+LEVERAGE_OF_DATA = 0.2
 # How many times a relative disturbance grows on its way to the output.
 AMPLIFICATION = Limits(30.0, 100.0)
 # How far an example's largest output lies from the batch's mean.
@@ -25,7 +27,8 @@ OUTPUT_PEAK = Limits(12.0, 50.0)
 SIGNAL = Limits(100.0, 1000.0)
 # The share of outputs at which a bounded function is flat. An error needs two calls.
 SATURATION = Limits(0.5, 0.9)
-SOFTMAX_SATURATION = Limits(0.5, 0.6)
+# The same for softmax and an LSTM's gates, which choose what gets a gradient at all.
+GATE_SATURATION = Limits(0.5, 0.6)
 
 # A size within this factor of one is ordinary.
 ORDINARY = 10.0
@@ -36,4 +39,4 @@ SAME_UNIT = 1e-4
 # A layer with no more distinct units than this has lost its width.
 FEW_UNITS = 4
 # Beyond this many layers in a row, starts that measured well have failed to train.
-DEEP = 20
+DEEP = 24

@@ -2,7 +2,7 @@
 
 import math
 
-from initlab.diagnosis import measures, structure, thresholds
+from initlab.diagnosis import measures, structure, thresholds, twins
 from initlab.diagnosis.evidence import Evidence
 from initlab.diagnosis.report import Finding, Layer, Report, count, place
 from initlab.diagnosis.scale import scale_findings
@@ -12,7 +12,7 @@ from initlab.tracing import Call, measurable, norm
 def judge(evidence: Evidence) -> Report:
     """Weigh the evidence."""
     findings = sorted(_findings(evidence), key=lambda f: f.severity != "error")
-    layers = tuple(_layer(call, evidence.varied) for call in evidence.start.calls)
+    layers = tuple(_layer(call, evidence) for call in evidence.start.calls)
     return Report(tuple(findings), layers, tuple(_unseen(evidence)))
 
 
@@ -20,7 +20,7 @@ def _findings(evidence: Evidence) -> list[Finding]:
     # Either of these makes every other measurement meaningless.
     if blocker := structure.non_finite(evidence) or _uninformative_batch(evidence):
         return [blocker]
-    dead, clones = structure.no_gradient(evidence), structure.symmetric(evidence)
+    dead, clones = structure.no_gradient(evidence), twins.symmetric(evidence)
     scale = scale_findings(evidence)
     if clones and clones.severity == "error":
         # Clones add up in step, which throws off the scale as well.
@@ -29,7 +29,7 @@ def _findings(evidence: Evidence) -> list[Finding]:
         dead = None
     if dead and dead.severity == "error":
         scale = [f for f in scale if f.kind != "vanishing"]
-    copies = structure.copied_layers(evidence)
+    copies = twins.copied_layers(evidence)
     findings = [f for f in (dead, clones, *scale, copies) if f is not None]
     if not _is_error(findings) and (gap := _missing_evidence(evidence)):
         findings.append(gap)
@@ -78,9 +78,11 @@ def _missing_evidence(evidence: Evidence) -> Finding | None:
     return None
 
 
-def _layer(call: Call, varied: bool) -> Layer:
+def _layer(call: Call, evidence: Evidence) -> Layer:
     gradient = call.gradient and call.gradient / math.sqrt(call.shape.numel())
-    variation = call.size.variation if varied else None
+    if gradient and call in evidence.start.hidden:
+        gradient = 0.0  # As the first step of training finds it.
+    variation = call.size.variation if evidence.varied else None
     return Layer(call.module, call.operation, call.size.rms, variation, gradient)
 
 
@@ -100,7 +102,7 @@ def _unseen(evidence: Evidence) -> list[str]:
         notes.append("variation across examples, which takes two different ones.")
     if measures.starved_batch_norm(start):
         notes.append("true batch statistics: a BatchNorm had under 8 values a channel.")
-    if (depth := max(start.depths.values(), default=0) + 1) > thresholds.DEEP:
+    if (depth := measures.depth(start)) > thresholds.DEEP:
         notes.append(
             f"whether {depth} layers with no shortcut stay stable in training."
         )
@@ -108,10 +110,10 @@ def _unseen(evidence: Evidence) -> list[str]:
         notes.append("dropout's noise, which was left out of the forward pass.")
     if any(call.steps for call in start.calls):
         notes.append("the gates inside fused recurrent layers.")
-    if evidence.steps:
+    if evidence.steps or start.hidden:
         notes.append(
             "some gradients, which are zero at the start and were judged after "
-            f"{count(evidence.steps, 'trial step')}."
+            "a trial move of the other weights."
         )
     return notes
 

@@ -2,43 +2,42 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.probe import Loss, Probe
+from initlab.diagnosis.probe import Probe
 from initlab.guards import tensors_in
 from initlab.tracing import measurable, norm
 
 NUDGE = 0.01
 
 
-def gather(model: nn.Module, batch: Any, loss: Loss | None) -> Evidence:
-    """Measure the model on ``(args, kwargs)``. The caller must restore it afterwards.
+def gather(probe: Probe) -> Evidence:
+    """Measure a model. The caller must restore it afterwards.
 
     A zero that blocks the gradient for one step looks like one that blocks it for
     ever. To tell them apart, move what does have a gradient and look again.
     """
-    probe = Probe(model, batch, loss)
-    parameters = probe.parameters
-    norms = {name: norm(p) for name, p in parameters.items()}
-    trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+    parameters, norms = probe.parts.parameters, probe.norms
+    trainable = {n: p for n, p in parameters.items() if p.requires_grad and p.numel()}
+    # A bias can lack a gradient for a harmless reason, such as a norm after it.
+    matrices = [name for name, p in trainable.items() if p.dim() > 1]
     start, fresh = probe.watch(trainable)
     woken, seen, steps = start, dict(start.gradients), 0
     first = next((c.weights for c in start.calls if trainable.keys() & c.weights), ())
-
-    def asleep() -> bool:
-        # A bias can lack a gradient for a harmless reason, such as a norm after it.
-        return any(g == 0 and parameters[n].dim() > 1 for n, g in seen.items())
-
-    while fresh and asleep() and all(math.isfinite(g or 0) for g in seen.values()):
+    while (
+        fresh
+        and any(seen[name] == 0 for name in matrices)
+        and all(math.isfinite(size or 0) for size in seen.values())
+    ):
+        left_zero = any(name in fresh and norms[name] == 0 for name in matrices)
         _nudge(parameters, fresh)
         fresh.clear()
         steps += 1
         waiting = {name: p for name, p in trainable.items() if not seen[name]}
-        if _blocked(woken):
+        if left_zero and _blocked(woken):
             # The first weight and the vectors draw the gradient through every layer.
             pulling = {n: p for n, p in trainable.items() if p.dim() < 2 or n in first}
             woken, fresh = probe.watch(waiting | pulling)
@@ -46,10 +45,8 @@ def gather(model: nn.Module, batch: Any, loss: Loss | None) -> Evidence:
             fresh = probe.gradients(waiting)
         fresh = {name: gradient for name, gradient in fresh.items() if name in waiting}
         seen |= {name: norm(gradient) for name, gradient in fresh.items()}
-    if steps and asleep():
-        woken = probe.watch(trainable)[0]  # To see where the gradient stops.
-    buffers = {name: b for name, b in probe.buffers.items() if measurable(b)}
-    woken, inputs = replace(woken, gradients=seen), tensors_in(batch)
+    buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
+    woken, inputs = replace(woken, gradients=seen), tensors_in(probe.batch)
     varied = _varied(inputs)
     return Evidence(start, woken, steps, parameters, buffers, norms, inputs, varied)
 

@@ -1,13 +1,13 @@
 """The record of one call, and what torch's functions do to a signal."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from initlab.tracing.saturation import BOUNDED
 from initlab.tracing.sizes import Size, norm, real
 
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -20,24 +20,13 @@ ENTRYWISE = {
     *("addcmul", "lerp", "pow", "where", "cat", "concat", "stack"),
     *("layer_norm", "rms_norm"),
 }
-
-
-def _near_one(y: Tensor) -> Tensor:
-    return y.abs() > 0.99  # Here tanh has a fiftieth of its greatest slope.
-
-
-# For each bounded function, which outputs lie where it is flat.
-FLAT: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(["tanh", "softsign", "erf", "gru", "rnn_tanh"], _near_one),
-    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: _near_one(2 * y - 1)),
-    **dict.fromkeys(
-        ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
-    ),
-}
+GAINS = {"mul", "rmul", "imul", "addcmul"}
+# These remove from each unit its mean over the batch or the positions.
+CENTRING = {"batch_norm", "instance_norm"}
 ACTIVATIONS = {
-    *FLAT,
+    *BOUNDED,
     *("relu", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sin"),
-    *("softplus", "hardswish", "softmax", "scaled_dot_product_attention"),
+    *("softplus", "hardswish", "glu"),
 }
 
 
@@ -54,10 +43,11 @@ class Call:
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         source: The size of the signal that the weights acted on.
         saturated: The share of a bounded function's outputs where it is flat.
+        centred: Whether a normalization then removed each unit's mean.
         gradient: The norm of the gradient at the result, if any arrived.
         node: The result's place in the autograd graph.
-        units: A sketch of each unit's values, kept only if two may be equal.
-        unit_gradients: The same sketch of each unit's gradient.
+        units: A few of each unit's values, kept only if two units agree on them.
+        unit_gradients: A sketch of each unit's gradient, if two may agree there too.
         steps: The gradient's norm at each time step of a recurrent layer's input.
     """
 
@@ -69,6 +59,7 @@ class Call:
     fan_in: int = 0
     source: Size | None = None
     saturated: float = 0.0
+    centred: bool = False
     gradient: float | None = None
     node: object = None
     units: Tensor | None = None
@@ -86,9 +77,9 @@ class Call:
             return
         self.gradient = math.hypot(self.gradient or 0.0, norm(gradient))
         if self.units is not None and self.unit_gradients is None:
-            sketch = self._sketch(gradient)
-            if sketch.shape == self.units.shape:
-                self.unit_gradients = sketch
+            by_unit = self._units_last(real(gradient))
+            if by_unit.shape[-1] == len(self.units) and _repeats(by_unit):
+                self.unit_gradients = _sketch(by_unit)
 
     def receive_steps(self, gradient: Tensor | None, time_axis: int) -> None:
         """Take in the gradient of a recurrent layer's input."""
@@ -97,24 +88,30 @@ class Call:
             self.steps = by_step.cpu().double().norm(dim=1).tolist()
 
     def look_for_equal_units(self, result: Tensor) -> None:
-        """Sketch the units if any two agree at one place, which is quick to see."""
-        if result.dim() == 0:
-            return
-        by_unit = self._units_last(result)
-        first = by_unit[(0,) * (by_unit.dim() - 1)].tolist()
-        if len(set(first)) < len(first):
-            self.units = self._sketch(result)
+        """Keep a few values of each unit, if they are the same for any two."""
+        if result.dim() and _repeats(by_unit := self._units_last(result)):
+            rows = real(by_unit).reshape(-1, by_unit.shape[-1])
+            sample = rows[:: 1 + len(rows) // 6].T
+            if len(set(map(tuple, sample.tolist()))) < len(sample):
+                self.units = sample.to("cpu", copy=True)
 
     def _units_last(self, tensor: Tensor) -> Tensor:
         if self.operation.startswith("conv") and self.operation[-2].isdigit():
             return tensor.movedim(-1 - int(self.operation[-2]), -1)
         return tensor
 
-    def _sketch(self, tensor: Tensor) -> Tensor:
-        values = self._units_last(real(tensor))
-        values = values.reshape(-1, values.shape[-1])
-        with torch.autocast(values.device.type, enabled=False):
-            return (_mixing(len(values)).to(values) @ values).T.cpu()
+
+def _repeats(by_unit: Tensor) -> bool:
+    """Say whether two units agree at the first place, which is quick to see."""
+    first = by_unit[(0,) * (by_unit.dim() - 1)].tolist()
+    return len(set(first)) < len(first)
+
+
+def _sketch(by_unit: Tensor) -> Tensor:
+    """Mix all the places into four, since a gradient may be zero at most of them."""
+    rows = by_unit.reshape(-1, by_unit.shape[-1])
+    with torch.autocast(rows.device.type, enabled=False):
+        return (_mixing(len(rows)).to(rows) @ rows).T.cpu()
 
 
 @lru_cache(maxsize=4)
@@ -132,24 +129,3 @@ def fan_in(operation: str, weight: Tensor, signal: Tensor) -> int:
     if operation.startswith("conv"):
         return weight.numel() // weight.shape[1 if "transpose" in operation else 0]
     return signal.shape[-1]
-
-
-def saturated_share(operation: str, result: Tensor) -> float:
-    """Return the share of outputs that a small change of input would hardly move."""
-    if operation == "softmax":
-        # Each distribution sums to one, along whichever axis it lies.
-        values = real(result)
-        distributions = values.sum().item()
-        if not 0 < distributions < 0.99 * values.numel():
-            return 0.0
-        return _near_one(values).count_nonzero().item() / distributions
-    if operation not in FLAT:
-        return 0.0
-    return FLAT[operation](real(result)).count_nonzero().item() / result.numel()
-
-
-def attention_sample(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    """Recompute a corner of the weights that fused attention never shows."""
-    corner = (slice(0, 4),) * (query.dim() - 3) + (slice(0, 1), slice(0, 64))
-    query, key = (real(t)[corner[-t.dim() + 1 :]] for t in (query, key))
-    return (query @ key.mT * (scale or query.shape[-1] ** -0.5)).softmax(-1)

@@ -1,81 +1,68 @@
-"""The hooks and the torch function mode that turn a forward pass into calls."""
+"""Turn a forward pass into a list of measured calls."""
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
 
-from initlab.guards import tensors_in
+from initlab.guards import Parts, tensors_in
 from initlab.tracing import calls
 from initlab.tracing.calls import Call
+from initlab.tracing.interceptor import Interceptor, unwatched
+from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, size_of
 
 _RESULTS = (Tensor, tuple)
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(Interceptor):
     """Record each use of a weight, each activation and each module's output.
 
-    Module hooks alone would miss functional activations and raw matrix products, so
-    every torch function passes through here. A result is reduced to numbers at once,
-    before an in-place operation can overwrite it.
+    A result is reduced to numbers at once, before an in-place operation can overwrite
+    it.
+
+    Args:
+        parts: The model.
+        zeros: The names of its parameters that are all zero.
 
     Attributes:
         calls: The calls in execution order. A backward pass adds their gradients.
         last_product: The result of the last call that used a weight matrix.
         sequences: The recurrent layers' inputs, whose gradients must be asked for.
+        blockers: Each call that multiplied a varying signal by zero, with that zero.
+        severed: The graph nodes whose results went on without a graph.
         unmeasured: The modules in which a result could not be read.
         dropout: Whether any dropout was met.
     """
 
-    def __init__(
-        self,
-        modules: dict[str, nn.Module],
-        parameters: dict[str, Tensor],
-        buffers: Iterable[Tensor],
-    ) -> None:
-        super().__init__()
+    def __init__(self, parts: Parts, zeros: Collection[str]) -> None:
+        super().__init__(parts.modules)
         self.calls: list[Call] = []
         self.last_product: Tensor | None = None
         self.sequences: list[Tensor] = []
-        self.unmeasured: set[str] = set()
+        self.blockers: dict[Call, Tensor] = {}
+        self.severed: list[object] = []
+        self.unmeasured = {
+            name
+            for name, module in parts.modules.items()
+            if isinstance(module, torch.jit.ScriptModule)
+        }
         self.dropout = False
-        self._modules = modules
+        self._zeros = zeros
         self._running = [""]
         self._last_entered = ""
-        self._paused = False
         self._measured: dict[int, tuple[weakref.ref[Tensor], int, Call]] = {}
+        self._untouched: weakref.ref[Tensor] | None = None  # The last call's result.
         # Tensors made from the model's own tensors alone, such as a transposed or
         # normalized weight, with the parameters behind each. Holding one keeps its id.
         self._own: dict[int, tuple[Tensor, tuple[str, ...]]] = {
-            **{id(buffer): (buffer, ()) for buffer in buffers},
-            **{id(p): (p, (name,)) for name, p in parameters.items()},
+            **{id(buffer): (buffer, ()) for buffer in parts.buffers.values()},
+            **{id(p): (p, (name,)) for name, p in parts.parameters.items()},
         }
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Record whatever the model computes inside this block."""
-        hooks = []
-        try:
-            for name, module in self._modules.items():
-                if isinstance(module, torch.jit.ScriptModule):
-                    self.unmeasured.add(name)
-                    continue
-                enter = module.register_forward_pre_hook(partial(self._enter, name))
-                leave = module.register_forward_hook(partial(self._leave, name))
-                hooks += [enter, leave]
-            with self:
-                yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-            self._own.clear()
 
     def watch_outputs(self, tensors: list[Tensor]) -> list[Call]:
         """Measure the model's outputs, apart from its calls."""
@@ -84,44 +71,71 @@ class Recorder(TorchFunctionMode):
             self._await_gradient(call, [tensor])
         return outputs
 
-    def __torch_function__(
+    def intercept(
         self,
+        operation: str,
         func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
-        kwargs = kwargs or {}
-        if self._paused:
-            return func(*args, **kwargs)
-        operation = getattr(func, "__name__", "").strip("_")
-        if operation == "multi_head_attention_forward":
-            with self:  # Step inside, where the projections are.
-                return redispatch_function(func, types, args, kwargs)
+        """Run a torch function; record it if it uses a weight or is an activation."""
+        self._untouched = None
         dropping = operation in calls.DROPOUT and kwargs.get("training")
         if dropping and id(args[0]) not in self._own:
             return self._drop_gradient_only(func, args[0], kwargs["p"])
         if operation in calls.RECURRENT:
             args = (_with_own_gradient(args[0]), *args[1:])
-        if operation == "setitem" and not isinstance(args[0], nn.Parameter):
+        elif operation == "setitem" and not isinstance(args[0], nn.Parameter):
             self._own.pop(id(args[0]), None)  # Data may have been written into it.
+        elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
+            before.centred = True
         result = func(*args, **kwargs)
         if not isinstance(result, _RESULTS) or isinstance(result, torch.Size):
             return result
         operands = tensors_in([*args, *kwargs.values()])
         if operation in calls.CASTS:
             operands = operands[:1]
-        own = [self._own[id(t)] for t in operands if id(t) in self._own]
-        weights = tuple({name: None for _, names in own for name in names})
-        if own and len(own) == len(operands):
+        own, signals, weights = self._own, [], dict[str, None]()
+        for tensor in operands:
+            if id(tensor) in own:
+                weights |= dict.fromkeys(own[id(tensor)][1])
+            else:
+                signals.append(tensor)
+        if isinstance(result, Tensor) and not result.requires_grad:
+            self.severed += [tensor.grad_fn for tensor in signals]
+        if operands and not signals:
             for tensor in tensors_in(result):
-                self._own.setdefault(id(tensor), (tensor, weights))
+                own.setdefault(id(tensor), (tensor, tuple(weights)))
         elif weights or operation in calls.ACTIVATIONS:
+            if isinstance(result, Tensor) and weights:
+                result = self._as_signal(result, operands[0])
             try:
-                return self._record(operation, args, kwargs, operands, weights, result)
+                if call := self._record(operation, args, result):
+                    if operation in BOUNDED:
+                        first, scale = tensors_in(result)[0], kwargs.get("scale")
+                        share = saturated_share(operation, operands, first, scale)
+                        call.saturated = share
+                    if weights:
+                        self._describe(call, tuple(weights), operands, signals, result)
             except RuntimeError:  # Values cannot be read under vmap, for example.
                 self.unmeasured.add(self._running[-1])
         return result
+
+    def enter(self, name: str) -> None:
+        """Attribute the following calls to this module."""
+        self._running.append(name)
+        self._last_entered = name
+
+    def leave(self, name: str, module: nn.Module, output: Any) -> None:
+        """Record a module's output, unless a call inside it already stands for it."""
+        known = self._untouched is not None and self._untouched() is output
+        childless = self._last_entered == name
+        try:
+            if not known or (childless and self.calls[-1].module != name):
+                unwatched(self._record_output, name, type(module).__name__, output)
+        except RuntimeError:
+            self.unmeasured.add(name)
+        self._running.pop()
 
     def _drop_gradient_only(
         self, dropout: Callable[..., Tensor], signal: Tensor, rate: float
@@ -133,57 +147,61 @@ class Recorder(TorchFunctionMode):
         result.detach().copy_(signal.detach())
         return result
 
-    def _record(
-        self,
-        operation: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        operands: list[Tensor],
-        weights: tuple[str, ...],
-        result: Any,
-    ) -> Any:
-        signals = [t for t in operands if id(t) not in self._own]
-        if isinstance(result, Tensor) and weights:
-            if result is not operands[0] and result._base is not None:
-                # A view loses its gradient hook if it is later changed in place.
-                result = result.clone()
-            if isinstance(result, nn.Parameter):
-                return result
-            self._own.pop(id(result), None)
+    def _as_signal(self, result: Tensor, first_operand: Tensor) -> Tensor:
+        if result is not first_operand and result._base is not None:
+            # A view loses its gradient hook if it is later changed in place.
+            return result.clone()
+        if id(result) in self._own and not isinstance(result, nn.Parameter):
+            del self._own[id(result)]
+        return result
+
+    def _record(self, operation: str, args: Sequence[Any], result: Any) -> Call | None:
         results = [t for t in tensors_in(result) if measurable(t)]
-        if not results or not signals:
-            return result
+        if not results or id(results[0]) in self._own:
+            return None
         call = self._add(operation, results)
-        if operation == "scaled_dot_product_attention":
-            query, key, *_ = operands
-            sample = calls.attention_sample(query, key, kwargs.get("scale"))
-            call.saturated = calls.saturated_share("softmax", sample)
-        else:
-            call.saturated = calls.saturated_share(operation, results[0])
-        if weights:
-            call.weights = weights
-            # addmm takes its bias first, so the signal is the first with two axes.
-            signal = next((t for t in signals if t.dim() > 1), signals[0])
-            call.source = self._size(signal) if measurable(signal) else None
-            used = (t for t in operands if self._own.get(id(t), (t, ()))[1])
-            weight = max(used, key=Tensor.dim, default=None)
-            if weight is not None:
-                call.fan_in = calls.fan_in(operation, weight, signal)
-        if call.fan_in:
-            self.last_product = results[0].detach()
-            call.look_for_equal_units(self.last_product)
         if operation in calls.RECURRENT and args[0].dim() == 3:
             time_axis = int(args[-1])  # The last argument is batch_first.
             args[0].register_hook(partial(call.receive_steps, time_axis=time_axis))
             self.sequences.append(args[0])
-        return result
+        return call
+
+    def _describe(
+        self,
+        call: Call,
+        weights: tuple[str, ...],
+        operands: list[Tensor],
+        signals: list[Tensor],
+        result: Any,
+    ) -> None:
+        """Add to a call what is known of its weights, and of what they acted on."""
+        call.weights = weights
+        # addmm takes its bias first, so the signal is the first with two axes.
+        signal = signals[0]
+        if len(signals) > 1:
+            signal = next((t for t in signals if t.dim() > 1), signal)
+        call.source = self._size(signal) if measurable(signal) else None
+        used = [t for t in operands if id(t) in self._own and self._own[id(t)][1]]
+        if not used:
+            return
+        weight = max(used, key=Tensor.dim)
+        call.fan_in = calls.fan_in(call.operation, weight, signal)
+        if call.fan_in:
+            self.last_product = tensors_in(result)[0].detach()
+            call.look_for_equal_units(self.last_product)
+        if self._zeros and call.size.variation == 0 and call.source:
+            suspect = any(name in self._zeros for name in self._own[id(weight)][1])
+            if suspect and call.source.variation and not weight.any():
+                self.blockers[call] = weight
 
     def _add(self, operation: str, results: list[Tensor]) -> Call:
         first = results[0]
         call = Call(self._running[-1], operation, self._size(first), first.shape)
         self.calls.append(call)
-        self._measured[id(first)] = (weakref.ref(first), first._version, call)
+        reference = weakref.ref(first)
+        self._measured[id(first)] = (reference, first._version, call)
         self._await_gradient(call, results)
+        self._untouched = reference if call.node else None
         return call
 
     def _await_gradient(self, call: Call, results: list[Tensor]) -> None:
@@ -203,22 +221,8 @@ class Recorder(TorchFunctionMode):
         call = self._call_behind(tensor)
         return call.size if call else size_of(tensor)
 
-    def _enter(self, name: str, module: nn.Module, args: object) -> None:
-        self._running.append(name)
-        self._last_entered = name
-
-    def _leave(self, name: str, module: nn.Module, args: object, output: Any) -> None:
-        self._paused = True
-        try:
-            self._record_output(name, type(module).__name__, tensors_in(output))
-        except RuntimeError:
-            self.unmeasured.add(name)
-        finally:
-            self._paused = False
-            self._running.pop()
-
-    def _record_output(self, name: str, kind: str, results: list[Tensor]) -> None:
-        results = [t for t in results if id(t) not in self._own]
+    def _record_output(self, name: str, kind: str, output: Any) -> None:
+        results = [t for t in tensors_in(output) if id(t) not in self._own]
         call = self._call_behind(results[0]) if results else None
         if call and call.node is None:
             # A custom autograd function joins the graph only once it has returned.

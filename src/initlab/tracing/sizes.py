@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MASKED = -1e4  # Logits at or below this were filled in by a mask.
+_FULL = (torch.float32, torch.float64)
+_SHORT = 2**12  # Up to here the cost of a call outweighs its arithmetic.
 _LONG = 2**20  # One running sum over more entries than this loses digits.
 
 
@@ -30,7 +33,7 @@ def real(tensor: Tensor) -> Tensor:
     """Return the values detached, real, and in at least single precision."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if tensor.dtype in (torch.float32, torch.float64):
+    if tensor.dtype in _FULL:
         return tensor
     return tensor.real + tensor.imag if tensor.is_complex() else tensor.float()
 
@@ -43,14 +46,15 @@ def norm(tensor: Tensor) -> float:
 
 
 def _norm(values: Tensor) -> float:
-    if values.numel() > _LONG and values.dim() > 1:
+    count = values.numel()
+    if count > _LONG and values.dim() > 1:
         plain = _norm(torch.linalg.vector_norm(values, dim=-1))
-    elif values.is_contiguous():  # Quicker than vector_norm.
+    elif count > _SHORT and values.is_contiguous():  # Quicker than vector_norm.
         flat = values.view(-1)
         plain = math.sqrt(flat.dot(flat).item())
     else:
         plain = torch.linalg.vector_norm(values).item()
-    if 1e-12 < plain < 1e18 or values.numel() == 0:
+    if 1e-12 < plain < 1e18 or count == 0:
         return plain
     # The squares may have underflowed or overflowed although the entries did not.
     low, high = values.aminmax()

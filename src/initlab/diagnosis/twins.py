@@ -1,0 +1,155 @@
+"""Units that start as clones, and layers that start as copies."""
+
+import math
+from collections import defaultdict
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from initlab.diagnosis import thresholds
+from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.report import Finding, count, owner, place, severity_of
+from initlab.tracing import measurable
+from initlab.tracing.sizes import real
+
+
+def symmetric(evidence: Evidence) -> Finding | None:
+    """Find hidden units that share their incoming and their outgoing weights."""
+    found = filter(None, [_clones(evidence), _constant_layers(evidence)])
+    return max(found, key=lambda finding: finding.severity == "error", default=None)
+
+
+def _clones(evidence: Evidence) -> Finding | None:
+    """Find hidden units with the same value and the same gradient on every example.
+
+    Equal values come from equal incoming weights, and equal gradients from equal
+    outgoing weights. Such units get equal updates, and so stay equal.
+    """
+    woken = evidence.woken
+    tied = []
+    for call in woken.calls:
+        if call.units is None or call.unit_gradients is None or call in woken.heads:
+            continue
+        if any(woken.gradients.get(name) for name in call.weights):
+            units, distinct = _count_units(call.units, call.unit_gradients)
+            if distinct < units:
+                few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
+                tied.append(
+                    (few and 2 * units > len(call.units), call, units, distinct)
+                )
+    if not tied:
+        return None
+    fatal, call, units, distinct = max(tied, key=lambda entry: entry[0])
+    message = (
+        f"{units} units act as {distinct}: they share their incoming and outgoing "
+        f"weights, so they get the same updates ({count(len(tied), 'call')} affected)."
+    )
+    fix = f"draw the weights of {place(call.module)} independently at random."
+    severity = severity_of(fatal)
+    return Finding(
+        "symmetric",
+        severity,
+        call.module,
+        message,
+        distinct,
+        units,
+        fix,
+        "constant-init",
+    )
+
+
+def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
+    """Count the units that get a gradient, and how many of them are distinct."""
+    sketch = torch.cat([gradients, values], 1)[gradients.any(1)].double()
+    if len(sketch) < 2:
+        return len(sketch), len(sketch)
+    # Sorting brings equal units together, so only neighbours need comparing.
+    sketch = sketch[(sketch / sketch.abs().amax(0).clamp_min(1e-300)).sum(1).argsort()]
+    differ = [
+        part.diff(dim=0).norm(dim=1) > thresholds.SAME_UNIT * part[1:].norm(dim=1)
+        for part in sketch.tensor_split([gradients.shape[1]], dim=1)
+    ]
+    return len(sketch), 1 + int((differ[0] | differ[1]).sum())
+
+
+def _constant_layers(evidence: Evidence) -> Finding | None:
+    """Find constant matrices in a row, whose units only biases or dropout can part."""
+    used = {name: call for call in evidence.start.products for name in call.weights}
+    trained = (name for name in used if name in evidence.start.gradients)
+    matrices = [name for name in trained if evidence.parameters[name].dim() > 1]
+    runs = groupby(matrices, lambda name: _is_constant(name, evidence))
+    longest = max(
+        (list(run) for constant, run in runs if constant), key=len, default=[]
+    )
+    if len(longest) < 2:
+        return None
+    message = (
+        f"{len(longest)} weights in a row are constant, first {longest[0]}. Their "
+        "units share all incoming and outgoing weights, and can part only slowly."
+    )
+    fix = "draw those weights independently at random."
+    severity = severity_of(len(longest) > 2 and 2 * len(longest) >= len(matrices))
+    module = used[longest[0]].module
+    return Finding(
+        "symmetric", severity, module, message, len(longest), 0, fix, "constant-init"
+    )
+
+
+def _is_constant(name: str, evidence: Evidence) -> bool:
+    weight, size = evidence.parameters[name], evidence.norms[name]
+    if not size or not measurable(weight) or weight.numel() < 2:
+        return False
+    first = weight.data[(0,) * weight.dim()].item()
+    plausible = math.isclose(abs(first) * weight.numel() ** 0.5, size, rel_tol=0.01)
+    return plausible and bool((weight == first).all())
+
+
+def copied_layers(evidence: Evidence) -> Finding | None:
+    """Find separate trainable matrices that hold the same random draw."""
+    alike = defaultdict(list)
+    for name, weight in evidence.parameters.items():
+        if weight.requires_grad and weight.dim() > 1 and evidence.norms[name]:
+            alike[weight.shape, evidence.norms[name]].append(name)
+    copies = []
+    for names in alike.values():
+        draws = defaultdict(list)
+        for name in names if len(names) > 1 else ():
+            draws[_random_sample(evidence.parameters[name])].append(name)
+        draws.pop((), None)
+        copies += [
+            (name, original)
+            for original, *others in draws.values()
+            for name in others
+            if _is_copy(evidence.parameters[name], evidence.parameters[original])
+        ]
+    if not copies:
+        return None
+    name, original = copies[0]
+    message = (
+        f"{name} starts as a copy of {original} ({count(len(copies), 'weight')} copied"
+        " in all). Copies part as they train, but at first they add up in step."
+    )
+    fix = "construct each layer anew, or draw its weights again after copying."
+    return Finding(
+        "copied-layers",
+        "warning",
+        owner(name),
+        message,
+        len(copies),
+        0,
+        fix,
+        "transformers",
+    )
+
+
+def _random_sample(weight: Tensor) -> tuple[float, ...]:
+    """Return the first entries, or none of a constant, an identity or a fixed table."""
+    sample = real(weight).flatten()[:32].tolist() if measurable(weight) else []
+    random = len(set(sample)) > 3 and min(sample) < 0 < max(sample)
+    return tuple(sample) if random else ()
+
+
+def _is_copy(one: Tensor, other: Tensor) -> bool:
+    tied = one.data_ptr() == other.data_ptr()
+    return not tied and torch.equal(one, other.to(one.device))
