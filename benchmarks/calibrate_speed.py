@@ -36,8 +36,9 @@ def cases() -> Iterator[Case]:
     """Build the models one at a time, each as its library initializes it."""
     yield Case("MLP, 3 x 128", mlp([128] * 4), torch.randn(256, 128), 7, True)
     yield Case(SHALLOW, mlp([128] * 51), torch.randn(256, 128), 5, True)
-    small_batch = torch.randn(64, 128)
-    yield Case(f"{SHALLOW}, small batch", mlp([128] * 51), small_batch, 5, True)
+    for rows in (128, 64, 32):
+        batch = torch.randn(rows, 128)
+        yield Case(f"{SHALLOW}, batch {rows}", mlp([128] * 51), batch, 9, True)
     yield Case(DEEP, mlp([128] * 501), torch.randn(256, 128), 3)
     pairs = ([nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()] for _ in range(10))
     cnn = nn.Sequential(*(module for pair in pairs for module in pair))

@@ -361,6 +361,36 @@ def test_layers_behind_a_zero_are_not_fitted_to_its_bias(zero):
     assert moved(model, before) == {"stem.weight", "head.weight"} | upstream
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_layer_behind_a_zero_is_not_fitted_to_dropout_noise(inplace):
+    model = mlp([8] * 4, lambda: nn.Dropout(0.3, inplace))
+    nn.init.zeros_(model[2].weight)
+    before = state(model)
+    calibrate_(model, torch.randn(32, 8))
+    assert moved(model, before) == {"0.weight"}
+
+
+def test_experts_in_one_grouped_product():
+    ends = torch.tensor([12, 32], dtype=torch.int32)
+    experts = nn.Parameter(5 * torch.randn(2, 16, 16))
+    model = Net(lambda m, x: F.grouped_mm(x, m.experts, offs=ends), experts=experts)
+    x = torch.randn(32, 16)
+    calibrate_(model, x)
+    assert model(x).var().item() == pytest.approx(1, abs=2e-3)
+
+
+def test_what_the_model_writes_to_a_weight_is_undone():
+    def run(m, x):
+        result = x @ m.w
+        m.w.data[0, 0] += 1e-6
+        return result
+
+    model = Net(run, w=nn.Parameter(torch.randn(8, 8)))
+    before = state(model)
+    (change,) = calibrate_(model, torch.randn(32, 8)).changed
+    assert torch.equal(model.w, before["w"] * change.factor)
+
+
 def test_only_weights_change_under_dropout_batch_norm_and_in_place_operations():
     model = nn.Sequential(
         *[nn.ReLU(inplace=True), nn.Linear(8, 16), nn.BatchNorm1d(16)],

@@ -11,6 +11,7 @@ from initlab.guards import (
     Snapshot,
     check_batch,
     map_tensors,
+    memory,
     parts_of,
     preserved,
     tensors_in,
@@ -80,7 +81,7 @@ def test_restore_keeps_the_named_tensors():
     bias = layer.bias.clone()
     snapshot = Snapshot(parts_of(layer))
     nn.init.ones_(layer.weight), nn.init.ones_(layer.bias)
-    snapshot.restore(keep=[layer.weight])
+    snapshot.restore(keep={memory(layer.weight)})
     assert (layer.weight == 1).all() and torch.equal(layer.bias, bias)
 
 

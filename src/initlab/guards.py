@@ -2,10 +2,18 @@
 
 import copy
 import dataclasses
+import gc
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+)
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
@@ -59,6 +67,18 @@ def check_batch(args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
     # Only the first tensor: a later one, such as a cache, may rightly be empty.
     if tensors and tensors[0].numel() == 0:
         raise ValueError(f"the batch is empty: its shape is {tuple(tensors[0].shape)}")
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Spare a deep model's many records the collections that would free nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -130,6 +150,12 @@ def _fields(value: object) -> dict[str, object]:
     return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
 
 
+def memory(tensor: Tensor) -> int:
+    """Identify the storage that a tensor shares with its views and its ties."""
+    dense = tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if dense else id(tensor)
+
+
 class Snapshot:
     """A model's state and the random generators' at one moment.
 
@@ -169,8 +195,8 @@ class Snapshot:
             if device.type not in ("cpu", "meta")
         }
 
-    def restore(self, keep: Iterable[Tensor] = ()) -> None:
-        """Put everything back, except the values of the tensors in ``keep``."""
+    def restore(self, keep: Collection[int] = ()) -> None:
+        """Put everything back, except the values whose ``memory`` is in ``keep``."""
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in self._filled:
@@ -178,14 +204,14 @@ class Snapshot:
             (container.extend if isinstance(contents, list) else container.update)(
                 contents
             )
-        kept = {id(tensor) for tensor in keep}
         for tensor, data, values, grad, requires_grad in self._tensors:
-            if id(tensor) not in kept:
+            if not keep or memory(data) not in keep:
                 # Through .data, so that a graph built earlier can still run backward.
                 tensor.data = _refilled(data, values)
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
-            tensor.grad = grad
+            if tensor.grad is not grad:
+                tensor.grad = grad
         for set_state, state in self._generators:
             set_state(state)
         for device, state in self._devices.items():

@@ -16,7 +16,9 @@ from initlab.guards import (
     Parts,
     Snapshot,
     check_batch,
+    collector_paused,
     map_tensors,
+    memory,
     parts_of,
     tensors_in,
 )
@@ -26,6 +28,7 @@ MOST_PASSES = 30
 Steps = list[tuple[Hashable, Layer]]
 
 
+@collector_paused()
 def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     """Rescale weights in place so that each layer's output has unit variance.
 
@@ -93,12 +96,15 @@ def _calibrate(parts: Parts, batch: Any, snapshot: Snapshot) -> Calibration:
         _run(parts.modules[""], batch, sweep)
         sharing.adjust(sweep.layers)
         due = [(key, layer) for key, layer in sweep.layers.items() if layer.factor != 1]
-        steps += due
-        cached = _cached_weights(inventory, sweep) if steps else []
+        cached = _cached_weights(inventory, sweep) if steps or due else []
         # Every pass starts from the same buffers and draws the same dropout masks.
-        snapshot.restore()
-        for _, layer in steps:
+        # A weight that only products have read is still as the last pass left it.
+        intact = {memory(one.handle) for one in sweep.layers.values()} - sweep.touched
+        snapshot.restore(keep=intact)
+        undone = [step for step in steps if memory(step[1].handle) not in intact]
+        for _, layer in undone + due:
             layer.handle.mul_(layer.factor)
+        steps += due
         if not due:
             _check_finite(layer for _, layer in steps)
             for module, name, weight in cached:

@@ -1,11 +1,13 @@
 """What can be learned about a model's tensors without running it."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from initlab.calibration.moments import variance
+from initlab.calibration.origins import Origins
 from initlab.guards import Parts
 
 
@@ -17,7 +19,7 @@ class Inventory:
         parameters: The parameters, in the same order.
         matrices: How many of them have two axes or more.
         attributes: Each tensor that a module keeps as a plain attribute.
-        constants: The buffers and those attributes.
+        origins: The parameters, the buffers and those attributes, before any pass.
         custom_layers: Modules that own a matrix and have a forward of their own.
     """
 
@@ -34,7 +36,7 @@ class Inventory:
             if issubclass(type(value), Tensor)
         ]
         plain = (getattr(module, name) for module, name in self.attributes)
-        self.constants: list[Tensor] = [*parts.buffers.values(), *plain]
+        self.origins = Origins(self.parameters, [*parts.buffers.values(), *plain])
         self.custom_layers = {n: m for n, m in parts.modules.items() if _is_custom(m)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]
         self._frozen_starts = {p.data_ptr() for p in self._frozen if _dense(p)}
@@ -49,10 +51,14 @@ class Inventory:
         """Return the name of a handle's parameter."""
         return self.names[id(self.parameter_of(handle))]
 
+    def trainable(self, handles: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Leave out the handles that are frozen."""
+        return (
+            [h for h in handles if not self.is_frozen(h)] if self._frozen else handles
+        )
+
     def is_frozen(self, handle: Tensor) -> bool:
         """Say whether a handle's parameter, or one on the same memory, is frozen."""
-        if not self._frozen:
-            return False
         parameter = self.parameter_of(handle)
         return not parameter.requires_grad or (
             _dense(parameter) and parameter.data_ptr() in self._frozen_starts

@@ -12,7 +12,7 @@ _SMALL = 2**20  # Up to this many entries, a plain dot product keeps four digits
 def variance(tensor: Tensor) -> float:
     """Return ``tensor.var()`` at any scale, and zero for fewer than two entries."""
     count = tensor.numel()
-    return _spread(real(tensor)) ** 2 / (count - 1) if count > 1 else 0.0
+    return _moments(real(tensor).flatten())[1] ** 2 / (count - 1) if count > 1 else 0.0
 
 
 def unit_factor(share: Tensor, rest: Tensor | None) -> float:
@@ -22,21 +22,24 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
     and NaN if either is not finite. ``rest`` must broadcast to ``share``.
     """
     count = share.numel()
-    std = _spread(share) / math.sqrt(count - 1) if count > 1 else 0.0
-    if not math.isfinite(std):
+    total, spread = _moments(share.flatten())
+    if not math.isfinite(spread):
         return math.nan
-    if std == 0:
+    if spread == 0:
         return math.inf
+    std = spread / math.sqrt(count - 1)
     if rest is None:
         return 1 / std
-    sums, rest = share.sum_to_size(rest.shape), rest - rest.mean()
+    sums = share.sum_to_size(rest.shape)
     if rest.dim() != 1 or rest.dtype != sums.dtype:
         sums, rest = sums.flatten(), rest.flatten().to(sums.dtype)
-    room = 1 - rest.dot(rest).item() / rest.numel() * count / (count - 1)
+    entries = rest.numel()
+    rest_total, rest_spread = _moments(rest)
+    room = 1 - rest_spread**2 / entries * count / (count - 1)
     if not room > 0:
         return math.nan if math.isnan(room) else 0.0
     # With t = s * std, the condition reads t**2 + 2 * overlap * t = room.
-    overlap = sums.dot(rest).item() / std / (count - 1)
+    overlap = (sums.dot(rest).item() - total * rest_total / entries) / std / (count - 1)
     return (math.sqrt(overlap**2 + room) - overlap) / std
 
 
@@ -46,15 +49,14 @@ def same_for_all_examples(tensor: Tensor) -> bool:
     return size.variation is not None and size.variation <= 1e-6 * size.rms
 
 
-def _spread(values: Tensor) -> float:
-    """Return the length of ``values - values.mean()``."""
-    count = values.numel()
+def _moments(flat: Tensor) -> tuple[float, float]:
+    """Return the sum of a vector, and the length of ``flat - flat.mean()``."""
+    count, total = flat.numel(), flat.sum().item()
     if count <= _SMALL:
-        flat = values.flatten()
-        squares, shared = flat.dot(flat).item(), flat.sum().item() ** 2 / count
+        squares, shared = flat.dot(flat).item(), total * total / (count or 1)
         if 1e-24 < squares < 1e36 and shared < squares / 2:
-            return math.sqrt(squares - shared)
-    centred = values - values.mean()
+            return total, math.sqrt(squares - shared)
+    centred = flat - total / (count or 1)
     # The sum keeps its digits over millions of entries; norm keeps its range.
     length = math.sqrt(centred.square().sum().item())
-    return length if 1e-12 < length < 1e18 else norm(centred)
+    return total, length if 1e-12 < length < 1e18 else norm(centred)

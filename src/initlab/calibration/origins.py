@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn, strided
 
-from initlab.guards import tensors_in
+from initlab.guards import memory, tensors_in
 
 # Linear in the first argument. Any other tensor gives only a shape, a type or a mask.
 _LINEAR = {
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
 
 def place(handle: Tensor) -> Hashable:
     """Identify a handle by its memory, so that ties and transposes count as one."""
-    if isinstance(handle, nn.Parameter):
+    if issubclass(type(handle), nn.Parameter):  # Quicker than isinstance.
         return handle.get_device(), handle.data_ptr(), handle.numel()
     axes = frozenset(zip(handle.stride(), handle.shape, strict=True))
     return handle.get_device(), handle.data_ptr(), axes
@@ -49,6 +49,12 @@ class Origins:
         for p in parameters:
             handles = (p,) if p.layout == strided else ()
             self._known[id(p)] = (weakref.ref(p), Origin((p,), handles))
+
+    def copy(self) -> "Origins":
+        """Return a record that one pass may add to."""
+        twin = Origins((), ())
+        twin._known = self._known.copy()
+        return twin
 
     def of(self, value: object) -> Origin | None:
         """Return a tensor's origin, or None if it may depend on the batch."""
@@ -90,16 +96,12 @@ def _handles(
     # A parameter that enters twice, as in w / w.norm(), is no longer a plain factor.
     uses = [id(p) for origin in origins for p in origin.parameters]
     repeated = {
-        _memory(p) for o in origins for p in o.parameters if uses.count(id(p)) > 1
+        memory(p) for o in origins for p in o.parameters if uses.count(id(p)) > 1
     }
-    return tuple(h for o in factors for h in o.handles if _memory(h) not in repeated)
+    return tuple(h for o in factors for h in o.handles if memory(h) not in repeated)
 
 
 def _narrowed(handle: Tensor, result: Tensor) -> Tensor:
     """Give a slice its own handle: attention packs three layers into one matrix."""
     smaller = 0 < result.numel() < handle.numel() and 0 not in result.stride()
-    return result if smaller and _memory(result) == _memory(handle) else handle
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return result if smaller and memory(result) == memory(handle) else handle

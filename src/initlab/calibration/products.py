@@ -9,9 +9,10 @@ from torch import Tensor
 
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.origins import Origin, Origins
+from initlab.guards import map_tensors, tensors_in
 from initlab.tracing.sizes import real
 
-_CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
+_CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 # The leading arguments of the functions that say which of them is the weight.
 _SIGNATURES = {
     **dict.fromkeys(["linear", *_CONVOLUTIONS], ("input", "weight", "bias")),
@@ -21,7 +22,10 @@ _SIGNATURES = {
 }
 _LOOKUPS = {"embedding", "embedding_bag", "getitem"}
 _WITH_ADDEND = {"addmm", "baddbmm", "addmv"}
-_UNLABELLED = {"matmul", "mm", "bmm", "mv", "einsum", "tensordot"} | _WITH_ADDEND
+_UNLABELLED = {
+    *("matmul", "mm", "bmm", "mv", "grouped_mm", "einsum", "tensordot"),
+    *_WITH_ADDEND,
+}
 _HALF = (torch.float16, torch.bfloat16)
 OPERATIONS = _UNLABELLED | set(_SIGNATURES)
 
@@ -37,7 +41,6 @@ class Product:
     function: Callable[..., Tensor]
     args: Sequence[Any]
     kwargs: dict[str, Any]
-    operands: list[Tensor]
     weight: Tensor
     origin: Origin
     signal: Tensor
@@ -50,17 +53,12 @@ class Product:
         """Whether the signal is a set of row numbers."""
         return self.operation in _LOOKUPS
 
-    def is_full_precision(self) -> bool:
-        """Say whether ``parts`` has the type that the model itself computes in."""
-        half = any(tensor.dtype in _HALF for tensor in self.operands)
-        return not half and not torch.is_autocast_enabled(self.weight.device.type)
-
     def output(self, factor: float) -> Tensor:
         """Compute the result as it would be with the weight times ``factor``."""
         if factor == 1:
             result = self.function(*self.args, **self.kwargs)
         else:
-            result = self._call({id(self.weight): self.weight * factor})
+            result = self._call(self.weight, self.weight * factor)
         result = result if self.gain == 1 else result * self.gain
         return result if self.offset is None else result + self.offset
 
@@ -70,35 +68,40 @@ class Product:
             offset = self.offset * gain + (0 if offset is None else offset)
         return replace(self, gain=self.gain * gain, offset=offset)
 
-    def parts(self) -> tuple[Tensor, Tensor | None]:
+    def parts(self) -> tuple[Tensor, Tensor | None, bool]:
         """Split the result into the weight's share and a rest that broadcasts to it.
 
         Both are in single precision at least: half precision may overflow before
-        the weight is rescaled and not after.
+        the weight is rescaled and not after. The flag says whether that is also the
+        precision in which the model computes them.
         """
-        device = self.weight.device.type
-        if torch.is_autocast_enabled(device):
+        device = "cpu" if self.weight.is_cpu else self.weight.device.type
+        if torch.is_autocast_enabled(device) or self.weight.dtype in _HALF:
             with torch.autocast(device, enabled=False):
-                return self.parts()
-        swaps: dict[int, Tensor | None] = {
-            id(tensor): tensor.float()
-            for tensor in self.operands
-            if tensor.dtype in _HALF
-        }
-        bias = None if self.bias is None else real(self.bias)
-        if bias is not None:
-            addend = self.operation in _WITH_ADDEND
-            swaps[id(self.bias)] = torch.zeros_like(bias) if addend else None
-        share = self._call(swaps)
-        share = share if self.gain == 1 else share * self.gain
-        offset = None if self.offset is None else real(self.offset)
+                return *self._in_single_precision()._parts(), False
+        return *self._parts(), True
+
+    def _in_single_precision(self) -> "Product":
+        def widen(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype in _HALF else tensor
+
+        tensors = self.args, self.kwargs, self.bias
+        args, kwargs, bias = map_tensors(widen, tensors)
+        return replace(self, args=args, kwargs=kwargs, bias=bias)
+
+    def _parts(self) -> tuple[Tensor, Tensor | None]:
+        bias, offset = self.bias, None if self.offset is None else real(self.offset)
         if bias is None:
-            return share, offset
-        scale = self.gain * self.kwargs.get("beta", 1)
-        rest = bias if scale == 1 else bias * scale
-        if self.operation in _CONVOLUTIONS:
-            rest = rest.view(-1, *[1] * (self.weight.dim() - 2))
-        return share, rest if offset is None else rest + offset
+            share, rest = self.function(*self.args, **self.kwargs), offset
+        else:
+            addend = self.operation in _WITH_ADDEND
+            share = self._call(bias, torch.zeros_like(bias) if addend else None)
+            scale = self.gain * self.kwargs.get("beta", 1)
+            rest = bias if scale == 1 else bias * scale
+            if self.operation in _CONVOLUTIONS:
+                rest = rest.view(-1, *[1] * (self.weight.dim() - 2))
+            rest = rest if offset is None else rest + offset
+        return share if self.gain == 1 else share * self.gain, rest
 
     def signal_is_constant(self) -> bool:
         """Say whether every example and position brings the same signal."""
@@ -109,12 +112,12 @@ class Product:
             rows = rows.flatten(0, -2)
         return same_for_all_examples(rows)
 
-    def _call(self, swaps: dict[int, Tensor | None]) -> Tensor:
-        """Repeat the call with some arguments, known by their ids, replaced."""
-        args = [swaps.get(id(arg), arg) for arg in self.args]
+    def _call(self, old: Tensor, new: Tensor | None) -> Tensor:
+        """Repeat the call with one tensor replaced."""
+        args = [new if arg is old else arg for arg in self.args]
         if self.operation == "einsum" and isinstance(args[-1], list | tuple):
-            args[-1] = [swaps.get(id(arg), arg) for arg in args[-1]]
-        kwargs = {name: swaps.get(id(arg), arg) for name, arg in self.kwargs.items()}
+            args[-1] = [new if arg is old else arg for arg in args[-1]]
+        kwargs = {name: new if arg is old else arg for name, arg in self.kwargs.items()}
         return self.function(*args, **kwargs)
 
 
@@ -123,13 +126,11 @@ def product_in(
     function: Callable[..., Tensor],
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    operands: list[Tensor],
     origins: Origins,
 ) -> Product | None:
     """Describe a call to one of ``OPERATIONS``, if it applies a weight to a signal."""
     if operation in _SIGNATURES:
-        names = _SIGNATURES[operation]
-        named = dict(zip(names, args, strict=False)) | kwargs
+        named = dict(zip(_SIGNATURES[operation], args, strict=False), **kwargs)
         weight, bias = named.get("weight"), named.get("bias")
         signal = named.get("input", named.get("input1"))
         if named.get("max_norm") is not None:
@@ -139,6 +140,7 @@ def product_in(
     elif function.__name__ == f"{operation}_":
         return None  # A product is computed more than once, so not in place.
     else:
+        operands = tensors_in([*args, *kwargs.values()])
         bias = operands[0] if operation in _WITH_ADDEND else None
         factors = operands[bias is not None :]
         signal = next((t for t in factors if origins.of(t) is None), None)
@@ -147,15 +149,10 @@ def product_in(
     origin = origins.of(weight)
     if origin is None or weight is None or signal is None:
         return None
-    if not (
-        origin.parameters
-        and weight.is_floating_point()
-        and weight.layout == torch.strided
-    ):
+    dense = weight.is_floating_point() and weight.layout == torch.strided
+    if not (origin.parameters and dense):
         return None
-    return Product(
-        operation, function, args, kwargs, operands, weight, origin, signal, bias
-    )
+    return Product(operation, function, args, kwargs, weight, origin, signal, bias)
 
 
 def _looks_up_rows(table: Tensor, index: object, origins: Origins) -> bool:

@@ -11,20 +11,22 @@ from torch import Tensor, nn
 
 from initlab.calibration import products
 from initlab.calibration.inventory import Inventory
-from initlab.calibration.moments import unit_factor, variance
-from initlab.calibration.origins import Origins, place
+from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
+from initlab.calibration.origins import place
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
-from initlab.guards import tensors_in
+from initlab.guards import memory, tensors_in
 from initlab.tracing import Interceptor, unwatched
+from initlab.tracing.calls import DROPOUT
 
 ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
 FIXED = "its layer's weight is not proportional to it, as under spectral norm"
+INDIRECT = "its layer is scaled through another parameter"
 AT_TARGET = "its output already has unit variance"
 
 
-@dataclass
+@dataclass(slots=True)
 class Layer:
     """What one pass learned about one handle.
 
@@ -67,10 +69,11 @@ class Sweep(Interceptor):
 
     def __init__(self, inventory: Inventory, held: set[Hashable], first: bool) -> None:
         super().__init__(inventory.custom_layers)
-        self.origins = Origins(inventory.parameters, inventory.constants)
+        self.origins = inventory.origins.copy()
         self.layers: dict[Hashable, Layer] = {}
         self.reasons: dict[int, str] = {}  # By id, for parameters that are no handle.
         self.biases: set[int] = set()
+        self.touched: set[int] = set()  # Memory that the model may have written to.
         self.first_starved: str | None = None
         self.met_zero_weight = False
         self._inventory = inventory
@@ -81,6 +84,7 @@ class Sweep(Interceptor):
         self._may_round_differently = first and inventory.matrices <= 64
         self._table_factors = inventory.table_factors() if first else {}
         self._latest: _Latest | None = None
+        self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
 
     def intercept(
         self,
@@ -90,16 +94,20 @@ class Sweep(Interceptor):
         kwargs: dict[str, Any],
     ) -> Any:
         """Run a torch function; if it is a layer, run it at unit variance."""
-        operands = tensors_in([*args, *kwargs.values()])
         if operation in products.OPERATIONS and (
-            product := products.product_in(
-                operation, func, args, kwargs, operands, self.origins
-            )
+            product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
             return self._run_layer(product)
+        bare = self.met_zero_weight and operation in DROPOUT and _is_bare_bias(args[0])
         result = func(*args, **kwargs)
-        origins = [origin for origin in map(self.origins.of, operands) if origin]
-        if not (origins or self._latest) or not tensors_in(result):
+        if bare:
+            self._noise = result
+        operands = tensors_in([*args, *kwargs.values()])
+        origins = list(filter(None, map(self.origins.of, operands)))
+        if not (origins or self._latest):
+            return result
+        self.touched.update(memory(t) for t in operands if self.origins.of(t))
+        if not tensors_in(result):
             return result
         if self._latest and any(t is self._latest.result for t in operands):
             self._latest = self._extended(self._latest, operation, args, kwargs, result)
@@ -115,7 +123,7 @@ class Sweep(Interceptor):
         if bias := self.origins.of(product.bias):
             self.biases.update(map(id, bias.parameters))
         parameters, handles = product.origin
-        free = [handle for handle in handles if not self._inventory.is_frozen(handle)]
+        free = self._inventory.trainable(handles)
         if not free:
             self.met_zero_weight |= not product.weight.any()
             self.reasons.update({id(parameter): FIXED for parameter in parameters})
@@ -123,15 +131,13 @@ class Sweep(Interceptor):
             if not math.isfinite(variance(result)):
                 raise _not_finite(self._inventory.name_of(parameters[0]), product)
             return result
-        handle = max(free, key=Tensor.numel)
+        handle = free[0] if len(free) == 1 else max(free, key=Tensor.numel)
         key = place(handle)
         if (layer := self.layers.get(key)) is None:
             name = self._inventory.name_of(handle)
             layer = self.layers[key] = Layer(handle, name, held=key in self._held)
-        for parameter in parameters:
-            self.reasons[id(parameter)] = (
-                "its layer is scaled through another parameter"
-            )
+        if len(parameters) > 1 or parameters[0] is not handle:
+            self.reasons.update({id(parameter): INDIRECT for parameter in parameters})
         earlier_calls = len(layer.variances)
         result = self._calibrated(layer, product)
         if self._inventory.custom_layers:
@@ -151,7 +157,7 @@ class Sweep(Interceptor):
                 return result
             if settled or abs(measured - 1) <= _tolerance(result.dtype):
                 return self._record(layer, product, result, measured)
-        share, rest = product.parts()
+        share, rest, native = product.parts()
         factor = self._solve(layer, product, share, rest)
         if factor is None:
             return product.output(1)
@@ -159,7 +165,7 @@ class Sweep(Interceptor):
             result = product.output(1)
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
-        if self._may_round_differently and product.is_full_precision():
+        if self._may_round_differently and native:
             result = share.mul_(factor)
             if rest is not None:
                 result += rest
@@ -180,7 +186,7 @@ class Sweep(Interceptor):
             layer.reason, self.met_zero_weight = ZERO, True
         elif share.numel() == 1:
             layer.reason = "its output is a single number, which has no variance"
-        elif factor == math.inf or (cut_off and product.signal_is_constant()):
+        elif factor == math.inf or (cut_off and self._carries_nothing(product)):
             self.first_starved = self.first_starved or layer.name
             layer.reason = STARVED
         elif factor == 0:
@@ -188,6 +194,9 @@ class Sweep(Interceptor):
         else:
             return factor
         return None
+
+    def _carries_nothing(self, product: Product) -> bool:
+        return product.signal is self._noise or product.signal_is_constant()
 
     def _record(
         self, layer: Layer, product: Product, result: Tensor, measured: float
@@ -242,6 +251,10 @@ class Sweep(Interceptor):
             layer.factor = 1.0
         result: Tensor = unwatched(self._calibrated, layer, product)
         return result
+
+
+def _is_bare_bias(signal: Tensor) -> bool:
+    return signal.dim() > 1 and same_for_all_examples(signal)
 
 
 @cache

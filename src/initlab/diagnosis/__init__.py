@@ -1,8 +1,6 @@
 """Say whether a model's start will train, and if not, why."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +10,12 @@ from initlab.diagnosis.probe import Probe
 from initlab.diagnosis.report import Finding, Layer, Report
 from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
-from initlab.guards import check_batch, parts_of, preserved
+from initlab.guards import check_batch, collector_paused, parts_of, preserved
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
 
 
+@collector_paused()
 def diagnose(
     model: nn.Module,
     /,
@@ -53,19 +52,6 @@ def diagnose(
     check_batch(args, kwargs)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not {type(loss)}")
-    with _collector_paused():
-        with torch.inference_mode(False), torch.enable_grad(), preserved(parts):
-            evidence = gather(Probe(parts, (args, kwargs), loss))
-        return judge(evidence)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    # A deep model's thousands of records would set off collections that free nothing.
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+    with torch.inference_mode(False), torch.enable_grad(), preserved(parts):
+        evidence = gather(Probe(parts, (args, kwargs), loss))
+    return judge(evidence)

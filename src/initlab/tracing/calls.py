@@ -89,7 +89,10 @@ class Call:
 
     def look_for_equal_units(self, result: Tensor) -> None:
         """Keep a few values of each unit, if they are the same for any two."""
-        if result.dim() and _repeats(by_unit := self._units_last(result)):
+        by_unit = self._units_last(result)
+        if by_unit.dim() and self.size.rms == 0:
+            self.units = torch.zeros(by_unit.shape[-1], 1, device="cpu")
+        elif by_unit.dim() and _repeats(by_unit):
             rows = real(by_unit).reshape(-1, by_unit.shape[-1])
             sample = rows[:: 1 + len(rows) // 6].T
             if len(set(map(tuple, sample.tolist()))) < len(sample):

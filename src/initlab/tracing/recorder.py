@@ -95,17 +95,19 @@ class Recorder(Interceptor):
         operands = tensors_in([*args, *kwargs.values()])
         if operation in calls.CASTS:
             operands = operands[:1]
-        own, signals, weights = self._own, [], dict[str, None]()
+        own, signals = self._own, []
+        weights: tuple[str, ...] = ()
         for tensor in operands:
             if id(tensor) in own:
-                weights |= dict.fromkeys(own[id(tensor)][1])
+                weights += own[id(tensor)][1]
             else:
                 signals.append(tensor)
+        weights = tuple(dict.fromkeys(weights))
         if isinstance(result, Tensor) and not result.requires_grad:
             self.severed += [tensor.grad_fn for tensor in signals]
         if operands and not signals:
             for tensor in tensors_in(result):
-                own.setdefault(id(tensor), (tensor, tuple(weights)))
+                own.setdefault(id(tensor), (tensor, weights))
         elif weights or operation in calls.ACTIVATIONS:
             if isinstance(result, Tensor) and weights:
                 result = self._as_signal(result, operands[0])
@@ -116,7 +118,7 @@ class Recorder(Interceptor):
                         share = saturated_share(operation, operands, first, scale)
                         call.saturated = share
                     if weights:
-                        self._describe(call, tuple(weights), operands, signals, result)
+                        self._describe(call, weights, operands, signals, result)
             except RuntimeError:  # Values cannot be read under vmap, for example.
                 self.unmeasured.add(self._running[-1])
         return result
@@ -191,7 +193,7 @@ class Recorder(Interceptor):
             call.look_for_equal_units(self.last_product)
         if self._zeros and call.size.variation == 0 and call.source:
             suspect = any(name in self._zeros for name in self._own[id(weight)][1])
-            if suspect and call.source.variation and not weight.any():
+            if suspect and call.source.variation and not weight.count_nonzero():
                 self.blockers[call] = weight
 
     def _add(self, operation: str, results: list[Tensor]) -> Call:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 MASKED = -1e4  # Logits at or below this were filled in by a mask.
 _FULL = (torch.float32, torch.float64)
-_SHORT = 2**12  # Up to here the cost of a call outweighs its arithmetic.
 _LONG = 2**20  # One running sum over more entries than this loses digits.
 
 
@@ -49,8 +48,8 @@ def _norm(values: Tensor) -> float:
     count = values.numel()
     if count > _LONG and values.dim() > 1:
         plain = _norm(torch.linalg.vector_norm(values, dim=-1))
-    elif count > _SHORT and values.is_contiguous():  # Quicker than vector_norm.
-        flat = values.view(-1)
+    elif values.is_contiguous():  # Quicker than vector_norm.
+        flat = values.flatten()
         plain = math.sqrt(flat.dot(flat).item())
     else:
         plain = torch.linalg.vector_norm(values).item()

@@ -1,0 +1,134 @@
+"""Signals and gradients that grow, and the units that they saturate."""
+
+from initlab.diagnosis import measures
+from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.fading import REDRAW
+from initlab.diagnosis.report import Finding, count, severity_of
+from initlab.diagnosis.thresholds import (
+    AMPLIFICATION,
+    GATE_SATURATION,
+    ORDINARY,
+    OUTPUT_PEAK,
+    SATURATION,
+    SIGNAL,
+    Limits,
+)
+from initlab.tracing import Call
+
+# The functions that choose among signals, and the chapter on each.
+GATES = {
+    **dict.fromkeys(["softmax", "scaled_dot_product_attention"], "transformers"),
+    "lstm": "recurrent-networks",
+}
+
+
+def too_large(run: Pass) -> Finding | None:
+    """Blame a large output on the last layer, or on a signal that grew before it."""
+    heads = [head for head in run.heads if head.gradient is not None]
+    if not heads:
+        return None
+    head = max(heads, key=lambda call: call.size.rms)
+    signal = max((h.source.rms for h in heads if h.source), default=0.0)
+    # A final softmax or sigmoid hides the size of what it was given.
+    squashed = any(call.saturated > SATURATION.warning for call in run.calls[-1:])
+    peak = max(run.peak, 2 * head.spread * squashed)
+    # Only what layers take in and give out: another tensor may be an additive mask.
+    layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
+    largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
+    # Under a squared error the gradient grows with the output, so less is too much.
+    overshoots = min(peak, head.spread) > ORDINARY and measures.squared_error(run, head)
+    fatal = overshoots or peak > OUTPUT_PEAK.error or signal > SIGNAL.error
+    loud = overshoots or peak > OUTPUT_PEAK.warning
+    if (
+        signal > SIGNAL.warning
+        or (signal > ORDINARY and loud)
+        or (largest > SIGNAL.error and not loud)
+    ):
+        first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
+        message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
+        fix, chapter = REDRAW, "kaiming"
+        if not first.weights and first is not head:  # No weight did it, so a sum did.
+            fix = "start the last weight or gain of each residual branch at zero."
+            chapter = "residual-networks"
+        severity = severity_of(fatal)
+        return Finding(
+            "exploding", severity, first.module, message, largest, 1, fix, chapter
+        )
+    if not loud:
+        return None
+    message = (
+        f"An example's largest output is typically {peak:.2g} from the mean, so the "
+        "first steps go to undoing confident mistakes."
+    )
+    weight = head.weights[0]
+    fix, chapter = f"divide {weight} by {peak:.2g}.", "heads-and-adapters"
+    if any(call.fan_in == 1 and weight in call.weights for call in run.calls):
+        std = head.fan_in**-0.5
+        fix = f"draw the tied {weight} with the head's std, {std:.2g} or less."
+        chapter = "transformers"
+    severity = severity_of(fatal)
+    return Finding(
+        "output-scale", severity, head.module, message, peak, 1, fix, chapter
+    )
+
+
+def chaos(run: Pass) -> Finding | None:
+    """Find a layer at which a small disturbance grows large by the output."""
+    gains = measures.amplifications(run)
+    steep = [call for call, gain in gains if gain > AMPLIFICATION.warning]
+    if not steep:
+        return None
+    worst = max(gain for _, gain in gains)
+    message = (
+        f"The gradient grows on its way back: a small relative change in an early "
+        f"layer is {worst:.2g} times as large at the output."
+    )
+    operations = [call.operation for call in run.calls]
+    if steep[-1].steps:
+        fix = "draw the recurrent weights with orthogonal_, at gain 1."
+        chapter = "recurrent-networks"
+    elif operations.count("batch_norm") > 1:
+        fix = "use residual blocks, and start each block's last gain at zero."
+        chapter = "residual-networks"
+    else:
+        fix = "shrink the hidden weights until the gradient is level with depth."
+        chapter = "edge-of-chaos"
+    # With skip connections, training damps the branches: ResNet-50 starts this way.
+    excused = measures.has_shortcuts(run) or measures.starved_batch_norm(run)
+    # A steep first layer only picks high frequencies, as a sine network means it to.
+    later = [g for call, g in gains if call.steps or call not in run.products[:1]]
+    fatal = max(later, default=0.0) > AMPLIFICATION.error and not excused
+    severity = severity_of(fatal)
+    module = steep[-1].module  # The first that the backward pass meets.
+    return Finding("exploding", severity, module, message, worst, 1, fix, chapter)
+
+
+def saturation(run: Pass) -> Finding | None:
+    """Find bounded functions whose outputs mostly lie where they are flat."""
+
+    def limits(call: Call) -> Limits:
+        return GATE_SATURATION if call.operation in GATES else SATURATION
+
+    flat = [call for call in run.calls if call.saturated > limits(call).warning]
+    if not flat:
+        return None
+    # A gate that its bias holds open or shut is flat by design, and does not vary.
+    stuck = [
+        call
+        for call in flat
+        if call.saturated > limits(call).error and call.spread > call.size.rms / 4
+    ]
+    first = flat[0]
+    message = (
+        f"{first.saturated:.0%} of the outputs of {first.operation} lie where it is "
+        f"flat ({count(len(flat), 'call')} affected)."
+    )
+    fix = "draw the weights that feed it with variance 1 / fan_in."
+    chapter = GATES.get(first.operation, "layer-scale")
+    # One attention or recurrent call stands for many: it acts at every position.
+    mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
+    most = len(mixers) <= 2 and any(call in mixers for call in stuck)
+    severity = severity_of(len(stuck) > 1 or most)
+    return Finding(
+        "saturation", severity, first.module, message, first.saturated, 0, fix, chapter
+    )

@@ -1,0 +1,174 @@
+"""Starts that look alike to a simple check, and that diagnose must tell apart."""
+
+import math
+
+import pytest
+import torch
+from nets import Net
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from benchmarks.zoo import architectures as zoo
+from benchmarks.zoo.architectures import constant, he, normal, plain, refill
+from benchmarks.zoo.wired import matrices
+from initlab import diagnose
+from initlab.models import mlp
+from initlab.signals import propagate
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(32, 64)
+
+
+def summary(report):
+    return [(finding.severity, finding.kind) for finding in report.findings]
+
+
+def zeroed(model, *endings):
+    return refill(model, dict.fromkeys(endings, constant(0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: zeroed(plain(4), "6.weight"),
+        lambda: zeroed(zoo.residual(6), "branch.2.weight", "head.weight"),
+        lambda: zeroed(zoo.residual(3, tail=lambda: nn.LayerNorm(32)), "3.weight"),
+        lambda: zoo.residual(3, scale=0.0),
+        lambda: zoo.adapted(zoo.lecun, constant(0)),
+    ],
+)
+def test_zeros_that_block_only_the_gradient_take_one_pass(x, make, dtype):
+    model, passes = make().to(dtype), []
+    model.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert diagnose(model, x.to(dtype)).findings == ()
+    assert len(passes) == 1
+
+
+def test_the_table_shows_the_first_steps_gradients_behind_a_zero(x):
+    def loss(out):
+        return (out - 1).square().mean()
+
+    model = zeroed(plain(4), "4.weight")
+    nn.init.ones_(model[4].bias)
+    expected = [
+        d.square().mean().sqrt().item() for d in propagate(model, x, loss).delta
+    ]
+    layers = diagnose(model, x, loss=loss).layers[::2]
+    assert expected[0] == 0 < expected[2]
+    assert [layer.gradient for layer in layers] == pytest.approx(
+        expected, rel=1e-4, abs=0
+    )
+
+
+def test_a_zero_head_does_not_hide_a_chaotic_body(x):
+    model = zeroed(zoo.batch_normed(32), "62.weight")
+    nn.init.normal_(model[62].bias)
+    assert summary(diagnose(model, x)) == [("error", "exploding")]
+
+
+@pytest.mark.parametrize(("depth", "severity"), [(2, "warning"), (5, "error")])
+def test_constant_weights_are_found_although_the_biases_differ(x, depth, severity):
+    model = matrices(plain(depth, None), constant(0.02))
+    assert summary(diagnose(model, x)) == [(severity, "symmetric")]
+
+
+@pytest.mark.parametrize("change", [lambda x: x / 100, lambda x: x + 30])
+def test_inputs_that_hardly_vary_are_an_error_unless_a_batch_norm_mends_them(x, change):
+    layer_normed = zoo.then(lambda: nn.LayerNorm(64), nn.ReLU)
+    for model in [plain(8), plain(6, zoo.lecun, nn.Tanh), plain(5, he, layer_normed)]:
+        assert summary(diagnose(model, change(x))) == [("error", "input-scale")]
+    report = diagnose(zoo.batch_normed(5), change(x))
+    assert summary(report) == [("warning", "input-scale")]
+
+
+def test_the_loss_decides_how_large_an_output_may_be(x):
+    model = refill(plain(2), {"2.weight": normal(2)})
+    labels, targets = torch.randint(10, (32,)), torch.randn(32, 10)
+    lenient = diagnose(model, x, loss=lambda out: cross_entropy(out, labels))
+    strict = diagnose(model, x, loss=lambda out: mse_loss(out, targets))
+    fitting = diagnose(model, x, loss=lambda out: mse_loss(out, 100 * targets))
+    assert summary(lenient) == summary(fitting) == [("warning", "output-scale")]
+    assert summary(strict) == [("error", "output-scale")]
+    one_number = refill(mlp([64, 64, 1], init=he), {"2.weight": normal(3)})
+    assert summary(diagnose(one_number, x)) == [("error", "output-scale")]
+
+
+def test_saturation_inside_attention_and_an_lstm_is_seen(x):
+    attention = refill(zoo.Transformer(1), {"in_proj_weight": normal(1)})
+    recurrent = refill(zoo.Recurrent(nn.LSTM), {"ih_l0": normal(10)})
+    tokens, rows = torch.randint(64, (8, 8)), x.view(32, 8, 8)
+    for model, batch in [(attention, tokens), (recurrent, rows)]:
+        assert summary(diagnose(model, batch)) == [("error", "saturation")]
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda z: z.softmax(-1)])
+def test_a_router_that_masks_all_but_one_expert_is_not_saturated(x, squash):
+    def route(m, x):
+        scores = m.router(x)
+        best = scores == scores.amax(-1, keepdim=True)
+        return x + m.body(x) * squash(scores.where(best, -math.inf)).sum(-1, True)
+
+    blocks = [
+        Net(route, router=nn.Linear(64, 16), body=nn.Linear(64, 64)) for _ in range(3)
+    ]
+    report = diagnose(nn.Sequential(*blocks, nn.Linear(64, 10)), x)
+    assert report.ok and "saturation" not in dict(map(reversed, summary(report)))
+
+
+def test_a_class_token_behind_layer_scale_is_not_a_vanishing_signal(x):
+    model = Net(
+        lambda m, x: m.head(m.token + m.gain * m.body(x)),
+        token=nn.Parameter(torch.randn(64) / 4),
+        gain=nn.Parameter(torch.full((64,), 1e-5)),
+        body=mlp([64] * 3, init=he),
+        head=nn.Linear(64, 10),
+    )
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_zero_gain_before_the_head_is_not_a_vanishing_signal(x):
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 10))
+    assert diagnose(zeroed(model, "1.weight"), x).findings == ()
+
+
+def test_a_result_that_is_thrown_away_is_not_a_detached_one(x):
+    model = Net(
+        lambda m, x: (m.pooler(x), m.main(x))[1], pooler=plain(6), main=plain(2)
+    )
+    report = diagnose(model, x)
+    assert report.findings == () and "12 trainable parameters" in report.unseen[0]
+
+
+@pytest.mark.parametrize(
+    "cut", [torch.Tensor.detach, lambda h: h.data, lambda h: (h > 0).float()]
+)
+def test_each_way_to_cut_the_graph_is_found(x, cut):
+    model = Net(
+        lambda m, x: m.head(cut(m.body(x))), body=plain(4), head=nn.Linear(10, 3)
+    )
+    assert summary(diagnose(model, x)) == [("error", "no-gradient")]
+
+
+def test_a_parameter_with_no_entries_is_not_a_dead_zero(x):
+    model = Net(
+        lambda m, x: x @ torch.cat([m.weight, m.extra]),
+        weight=nn.Parameter(torch.randn(64, 10) / 8),
+        extra=nn.Parameter(torch.empty(0, 10)),
+    )
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_deep_stack_that_merges_its_examples_gets_a_warning(x):
+    normed = plain(40, None, zoo.then(lambda: nn.LayerNorm(64), nn.ReLU))
+    assert summary(diagnose(normed, x)) == [("warning", "vanishing")]
+    assert diagnose(plain(40, nn.init.orthogonal_, nn.Tanh), x).findings == ()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_compiled_model_is_judged_like_a_plain_one(x):
+    model = torch.compile(plain(14, None), backend="eager")
+    assert summary(diagnose(model, x)) == [("error", "vanishing")]
