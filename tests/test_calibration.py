@@ -370,6 +370,29 @@ def test_a_layer_behind_a_zero_is_not_fitted_to_dropout_noise(inplace):
     assert moved(model, before) == {"0.weight"}
 
 
+def test_a_zero_gain_on_the_main_path_is_kept():
+    model = mlp([8] * 3, lambda: nn.LayerNorm(8))
+    nn.init.zeros_(model[1].weight)
+    before = state(model)
+    assert "no signal" in reasons(calibrate_(model, torch.randn(32, 8)))["2.weight"]
+    assert moved(model, before) == {"0.weight"}
+
+
+def test_the_account_is_right_when_the_model_reassigns_its_weights():
+    def constrain(layer, args):
+        layer.weight.data = layer.weight.data.renorm(2, 0, 100)
+
+    model = mlp([8] * 5)
+    for layer in linears(model):
+        layer.register_forward_pre_hook(constrain)
+    before = state(model)
+    result = calibrate_(model, torch.randn(32, 8))
+    assert len(result.changed) == 4 and not result.skipped
+    for change in result.changed:
+        expected = before[change.name] * change.factor
+        assert torch.equal(model.get_parameter(change.name), expected)
+
+
 def test_experts_in_one_grouped_product():
     ends = torch.tensor([12, 32], dtype=torch.int32)
     experts = nn.Parameter(5 * torch.randn(2, 16, 16))

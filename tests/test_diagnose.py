@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import matplotlib.pyplot as plt
@@ -86,6 +87,17 @@ def test_a_reused_module_has_one_row_per_call_in_execution_order(x):
     rows = [(layer.name, layer.operation) for layer in diagnose(model, x).layers]
     linear = ("first", "linear")
     assert rows == [linear, ("", "tanh"), linear, ("last", "linear")]
+
+
+def test_a_child_whose_error_is_caught_is_not_blamed_for_later_calls(x):
+    def run(m, x):
+        with suppress(RuntimeError):
+            return m.wrong_width(x)
+        return x @ m.weight
+
+    weight = nn.Parameter(torch.randn(64, 3))
+    model = Net(run, wrong_width=nn.Linear(5, 3), weight=weight)
+    assert [layer.name for layer in diagnose(model, x).layers] == [""]
 
 
 def test_raw_parameters_and_functional_activations_are_seen(x):

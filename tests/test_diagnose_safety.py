@@ -3,13 +3,16 @@
 import copy
 import gc
 import weakref
+from collections import deque
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
+from nets import Net
 from torch import nn
 
-from initlab import diagnose
+from initlab import calibrate_, diagnose
 
 
 class Touchy(nn.Module):
@@ -69,6 +72,30 @@ def test_nothing_changes_even_if_the_model_raises(fail_on_call):
     assert hook_counts(model) == hooks
     assert model.calls == 0 and torch.equal(x, batch)
     assert torch.equal(torch.get_rng_state(), rng) and gc.isenabled()
+
+
+class Frozen(dict):
+    def update(self, *args):
+        raise TypeError("frozen")
+
+
+@pytest.mark.parametrize("tool", [diagnose, calibrate_])
+def test_nested_state_and_objects_in_the_batch_are_restored(tool):
+    def run(m, batch, cache):
+        m.log["sizes"].append(len(batch.x))
+        m.recent.append(1)
+        m.totals[0] += 1
+        cache.append(batch.x)
+        batch.x = m.body(batch.x.mul_(2))
+        return batch.x
+
+    state = {"log": {"sizes": []}, "recent": deque([0], 1), "totals": [torch.zeros(1)]}
+    model = Net(run, body=Touchy(), config=Frozen(width=8), **state)
+    x, cache = torch.randn(16, 8), []
+    batch = SimpleNamespace(x=x.clone())
+    tool(model, batch, cache)
+    assert torch.equal(batch.x, x) and cache == [] and model.config == {"width": 8}
+    assert (model.log, [*model.recent], model.totals) == ({"sizes": []}, [0], [0])
 
 
 def test_a_graph_behind_the_input_is_left_alone():

@@ -30,7 +30,7 @@ def zeroed(model, *endings):
     return refill(model, dict.fromkeys(endings, constant(0)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     "make",
     [
@@ -64,6 +64,34 @@ def test_the_table_shows_the_first_steps_gradients_behind_a_zero(x):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_zeros_wake_under_autocast_and_leave_nothing_in_its_cache(x, dtype):
+    model = zeroed(zoo.residual(2), "branch.2.weight", "head.weight", "head.bias")
+    with torch.autocast("cpu", dtype):
+        assert diagnose(model, x).findings == ()
+        assert not model(x).any()
+
+
+@pytest.mark.parametrize(
+    ("gate", "wakes"),
+    [(torch.tanh, True), (torch.relu, False), (torch.square, False), (abs, False)],
+)
+def test_a_function_of_a_zero_wakes_only_if_it_has_a_slope(x, gate, wakes):
+    model = Net(
+        lambda m, x: m.head(x + gate(m.gain) * m.branch(x)),
+        gain=nn.Parameter(torch.zeros(1)),
+        branch=mlp([64] * 3, init=he),
+        head=nn.Linear(64, 10),
+    )
+    assert summary(diagnose(model, x)) == ([] if wakes else [("error", "no-gradient")])
+
+
+def test_a_frozen_zero_is_named(x):
+    model = zeroed(plain(3), "2.weight")
+    model[2].requires_grad_(False)
+    assert "2.weight is zero and frozen" in diagnose(model, x).findings[0].message
+
+
 def test_a_zero_head_does_not_hide_a_chaotic_body(x):
     model = zeroed(zoo.batch_normed(32), "62.weight")
     nn.init.normal_(model[62].bias)
@@ -74,6 +102,29 @@ def test_a_zero_head_does_not_hide_a_chaotic_body(x):
 def test_constant_weights_are_found_although_the_biases_differ(x, depth, severity):
     model = matrices(plain(depth, None), constant(0.02))
     assert summary(diagnose(model, x)) == [(severity, "symmetric")]
+
+
+def test_constant_layers_side_by_side_have_no_hidden_clones(x):
+    heads = matrices(nn.ModuleList(nn.Linear(64, 1) for _ in range(4)), constant(0.01))
+    model = Net(lambda m, x: [head(x) for head in m.heads], heads=heads)
+    assert diagnose(model, x).findings == ()
+
+
+def test_clones_are_found_when_the_weight_multiplies_from_the_left(x):
+    model = Net(
+        lambda m, x: (m.head @ (m.hidden @ x[..., None]).tanh())[..., 0],
+        hidden=nn.Parameter(torch.randn(64).repeat(16, 1) / 8),
+        head=nn.Parameter(torch.randn(10, 1).repeat(1, 16) / 16),
+    )
+    assert summary(diagnose(model, x)) == [("error", "symmetric")]
+
+
+def test_copied_tables_are_found_behind_a_padding_row(x):
+    tables = {name: nn.Embedding(20, 32, padding_idx=0) for name in "ab"}
+    tables["b"].load_state_dict(tables["a"].state_dict())
+    model = Net(lambda m, t: m.a(t) + m.b(t), **tables)
+    report = diagnose(model, torch.randint(20, (8, 4)))
+    assert summary(report) == [("warning", "copied-layers")]
 
 
 @pytest.mark.parametrize("change", [lambda x: x / 100, lambda x: x + 30])
@@ -101,7 +152,11 @@ def test_saturation_inside_attention_and_an_lstm_is_seen(x):
     attention = refill(zoo.Transformer(1), {"in_proj_weight": normal(1)})
     recurrent = refill(zoo.Recurrent(nn.LSTM), {"ih_l0": normal(10)})
     tokens, rows = torch.randint(64, (8, 8)), x.view(32, 8, 8)
-    for model, batch in [(attention, tokens), (recurrent, rows)]:
+    cell = Net(
+        lambda m, x: m.cell(x[:, 1], m.cell(x[:, 0]))[0],
+        cell=refill(nn.LSTMCell(8, 32), {"weight_ih": normal(10)}),
+    )
+    for model, batch in [(attention, tokens), (recurrent, rows), (cell, rows)]:
         assert summary(diagnose(model, batch)) == [("error", "saturation")]
 
 
@@ -117,6 +172,28 @@ def test_a_router_that_masks_all_but_one_expert_is_not_saturated(x, squash):
     ]
     report = diagnose(nn.Sequential(*blocks, nn.Linear(64, 10)), x)
     assert report.ok and "saturation" not in dict(map(reversed, summary(report)))
+
+
+def test_padding_that_leaves_one_key_is_not_saturation(x):
+    padding = (torch.arange(4) > 0) & (torch.arange(8)[:, None] > 0)
+    model = Net(
+        lambda m, x: m.attend(x, x, x, key_padding_mask=padding)[0],
+        attend=nn.MultiheadAttention(64, 4, batch_first=True),
+    )
+    assert diagnose(model, x.view(8, 4, 64)).findings == ()
+
+
+def test_gates_held_shut_and_squashed_inputs_are_no_error(x):
+    def gated():
+        gate = refill(nn.Linear(64, 64), {"bias": constant(-8)})
+        return Net(lambda m, x: x + m.gate(x).sigmoid() * x, gate=gate)
+
+    (finding,) = diagnose(nn.Sequential(gated(), gated(), plain(2)), x).findings
+    assert finding.severity == "warning" and "bias" in finding.fix
+    squash = Net(
+        lambda m, x: m.body((99 * x).tanh() * (99 * x).sigmoid()), body=plain(2)
+    )
+    assert diagnose(squash, x).findings == ()
 
 
 def test_a_class_token_behind_layer_scale_is_not_a_vanishing_signal(x):
@@ -151,6 +228,15 @@ def test_each_way_to_cut_the_graph_is_found(x, cut):
         lambda m, x: m.head(cut(m.body(x))), body=plain(4), head=nn.Linear(10, 3)
     )
     assert summary(diagnose(model, x)) == [("error", "no-gradient")]
+
+
+def test_a_detached_branch_beside_a_trained_one_is_a_warning(x):
+    model = Net(
+        lambda m, x: m.teacher(x).detach() - m.pupil(x),
+        teacher=plain(4),
+        pupil=plain(2),
+    )
+    assert summary(diagnose(model, x)) == [("warning", "no-gradient")]
 
 
 def test_a_parameter_with_no_entries_is_not_a_dead_zero(x):

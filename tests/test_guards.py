@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from initlab.guards import (
-    Snapshot,
     check_batch,
     map_tensors,
-    memory,
     parts_of,
-    preserved,
     tensors_in,
 )
+from initlab.snapshots import Snapshot, memory, preserved
 
 Pair = namedtuple("Pair", "left right")
 

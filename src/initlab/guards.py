@@ -1,14 +1,12 @@
-"""Refuse a model or batch that cannot be measured, and undo what measuring changes."""
+"""Take a model and a batch apart, and refuse those that cannot be measured."""
 
 import copy
 import dataclasses
 import gc
-import random
 import sys
 import warnings
 from collections.abc import (
     Callable,
-    Collection,
     Iterable,
     Iterator,
     Mapping,
@@ -18,14 +16,12 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 _TENSORS = {Tensor, nn.Parameter}
-_SCALARS = {type(None), bool, int, float, str}
+SCALARS = {type(None), bool, int, float, str}
 _SEQUENCES = (tuple, list)
-_CONTAINERS = (dict, list, set)
 
 
 class Parts(NamedTuple):
@@ -108,7 +104,7 @@ def tensors_in(value: object) -> list[Tensor]:
         # This runs for every torch call, so the usual arguments skip the recursion.
         if type(part) in _TENSORS:
             found.append(part)
-        elif type(part) not in _SCALARS:
+        elif type(part) not in SCALARS:
             found += tensors_in(part)
     return found
 
@@ -148,92 +144,3 @@ def _fields(value: object) -> dict[str, object]:
     if isinstance(value, type) or not dataclasses.is_dataclass(value):
         return {}
     return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-
-
-def memory(tensor: Tensor) -> int:
-    """Identify the storage that a tensor shares with its views and its ties."""
-    dense = tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if dense else id(tensor)
-
-
-class Snapshot:
-    """A model's state and the random generators' at one moment.
-
-    It covers the values of parameters, buffers and plain tensor attributes, each
-    ``.grad`` and ``requires_grad``, and every module's attributes, which include
-    its mode and its hooks. It holds one copy of the model's tensors.
-    """
-
-    def __init__(self, parts: Parts) -> None:
-        attributes = [vars(module) for module in parts.modules.values()]
-        values = list(chain.from_iterable(own.values() for own in attributes))
-        # A module keeps its parameters, buffers, children and hooks in such dicts.
-        containers: list[Any] = [v for v in values if isinstance(v, _CONTAINERS)]
-        self._empty = [container for container in containers if not container]
-        self._filled = [(c, c.copy()) for c in filter(None, attributes + containers)]
-        kinds = set(map(type, values))
-        kinds = {kind for kind in kinds if issubclass(kind, Tensor | torch.Generator)}
-        members = [value for value in values if type(value) in kinds] if kinds else []
-        generators = [m for m in members if isinstance(m, torch.Generator)]
-        plain = (member for member in members if isinstance(member, Tensor))
-        stored = chain(parts.parameters.values(), parts.buffers.values(), plain)
-        tensors = {id(tensor): tensor for tensor in stored}
-        self._tensors = [
-            (t, data := t.data, data.clone(), t.grad, t.requires_grad)
-            for t in tensors.values()
-            if t.is_leaf
-        ]
-        self._generators: list[tuple[Callable[[Any], object], Any]] = [
-            (torch.set_rng_state, torch.get_rng_state()),
-            (random.setstate, random.getstate()),
-            (np.random.set_state, np.random.get_state()),
-            *((m.set_state, m.get_state()) for m in generators),
-        ]
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in {tensor.device for tensor in tensors.values()}
-            if device.type not in ("cpu", "meta")
-        }
-
-    def restore(self, keep: Collection[int] = ()) -> None:
-        """Put everything back, except the values whose ``memory`` is in ``keep``."""
-        for container in filter(None, self._empty):
-            container.clear()
-        for container, contents in self._filled:
-            container.clear()
-            (container.extend if isinstance(contents, list) else container.update)(
-                contents
-            )
-        for tensor, data, values, grad, requires_grad in self._tensors:
-            if not keep or memory(data) not in keep:
-                # Through .data, so that a graph built earlier can still run backward.
-                tensor.data = _refilled(data, values)
-            if tensor.requires_grad != requires_grad:
-                tensor.requires_grad = requires_grad
-            if tensor.grad is not grad:
-                tensor.grad = grad
-        for set_state, state in self._generators:
-            set_state(state)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-def _refilled(data: Tensor, values: Tensor) -> Tensor:
-    if data.layout != torch.strided or data.is_quantized:
-        return values
-    if 0 in data.stride() and not data.is_contiguous():
-        return data  # An expanded tensor cannot be written to, by the model or by us.
-    if not data.is_inference():
-        return data.copy_(values)
-    with torch.inference_mode():
-        return data.copy_(values)
-
-
-@contextmanager
-def preserved(parts: Parts) -> Iterator[None]:
-    """Restore the model and the random generators on leaving, even after an error."""
-    snapshot = Snapshot(parts)
-    try:
-        yield
-    finally:
-        snapshot.restore()

@@ -14,14 +14,12 @@ from initlab.calibration.sharing import Sharing
 from initlab.calibration.sweep import Layer, Sweep
 from initlab.guards import (
     Parts,
-    Snapshot,
     check_batch,
     collector_paused,
-    map_tensors,
-    memory,
     parts_of,
     tensors_in,
 )
+from initlab.snapshots import Snapshot, borrowed, memory
 from initlab.tracing.sizes import measurable, norm
 
 MOST_PASSES = 30
@@ -118,10 +116,8 @@ def _calibrate(parts: Parts, batch: Any, snapshot: Snapshot) -> Calibration:
 
 
 def _run(model: nn.Module, batch: Any, sweep: Sweep) -> None:
-    args, kwargs = map_tensors(torch.clone, batch)  # The model may work in place.
-    with sweep.watching():
+    with borrowed(batch, torch.clone) as (args, kwargs), sweep.watching():
         output = model(*args, **kwargs)
-    torch.clear_autocast_cache()  # It would serve the next pass the old weights.
     # A starved layer is harmless if the signal goes round it, as in a residual block.
     if sweep.first_starved is not None and not sweep.met_zero_weight:
         outputs = [tensor for tensor in tensors_in(output) if measurable(tensor)]

@@ -1,13 +1,13 @@
 """What can be learned about a model's tensors without running it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from initlab.calibration.moments import variance
-from initlab.calibration.origins import Origins
+from initlab.calibration.origins import Origins, place
 from initlab.guards import Parts
 
 
@@ -38,6 +38,8 @@ class Inventory:
         plain = (getattr(module, name) for module, name in self.attributes)
         self.origins = Origins(self.parameters, [*parts.buffers.values(), *plain])
         self.custom_layers = {n: m for n, m in parts.modules.items() if _is_custom(m)}
+        # Noted now, because a model may give a parameter new memory as it runs.
+        self._places = {id(p): place(p) for p in self.parameters if _dense(p)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]
         self._frozen_starts = {p.data_ptr() for p in self._frozen if _dense(p)}
 
@@ -46,6 +48,10 @@ class Inventory:
         if id(handle) in self.names:
             return handle
         return next(p for p in self.parameters if _dense(p) and _holds(p, handle))
+
+    def place_of(self, handle: Tensor) -> Hashable:
+        """Return the key under which a handle and its ties count as one."""
+        return self._places.get(id(handle)) or place(handle)
 
     def name_of(self, handle: Tensor) -> str:
         """Return the name of a handle's parameter."""

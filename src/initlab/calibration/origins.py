@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn, strided
 
-from initlab.guards import memory, tensors_in
+from initlab.guards import tensors_in
+from initlab.snapshots import memory
 
 # Linear in the first argument. Any other tensor gives only a shape, a type or a mask.
 _LINEAR = {
@@ -35,7 +36,7 @@ class Origin(NamedTuple):
 
 def place(handle: Tensor) -> Hashable:
     """Identify a handle by its memory, so that ties and transposes count as one."""
-    if issubclass(type(handle), nn.Parameter):  # Quicker than isinstance.
+    if isinstance(handle, nn.Parameter):
         return handle.get_device(), handle.data_ptr(), handle.numel()
     axes = frozenset(zip(handle.stride(), handle.shape, strict=True))
     return handle.get_device(), handle.data_ptr(), axes

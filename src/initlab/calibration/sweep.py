@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 from initlab.calibration import products
 from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
-from initlab.calibration.origins import place
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
-from initlab.guards import memory, tensors_in
+from initlab.guards import tensors_in
+from initlab.snapshots import memory
 from initlab.tracing import Interceptor, unwatched
-from initlab.tracing.calls import DROPOUT
+from initlab.tracing.calls import DROPOUT, GAINS
 
 ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
@@ -114,6 +115,11 @@ class Sweep(Interceptor):
         if origins:
             self.origins.follow(operation, operands, result)
         if origins and not self.origins.of(tensors_in(result)[0]):
+            if operation in GAINS or operation.endswith("norm"):
+                gains = (
+                    t for t in operands if (o := self.origins.of(t)) and o.parameters
+                )
+                self.met_zero_weight |= any(not gain.any() for gain in islice(gains, 1))
             for parameter in (p for origin in origins for p in origin.parameters):
                 self.reasons.setdefault(id(parameter), _not_a_weight(operation))
         return result
@@ -132,7 +138,7 @@ class Sweep(Interceptor):
                 raise _not_finite(self._inventory.name_of(parameters[0]), product)
             return result
         handle = free[0] if len(free) == 1 else max(free, key=Tensor.numel)
-        key = place(handle)
+        key = self._inventory.place_of(handle)
         if (layer := self.layers.get(key)) is None:
             name = self._inventory.name_of(handle)
             layer = self.layers[key] = Layer(handle, name, held=key in self._held)

@@ -10,7 +10,8 @@ from initlab.diagnosis.probe import Probe
 from initlab.diagnosis.report import Finding, Layer, Report
 from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
-from initlab.guards import check_batch, collector_paused, parts_of, preserved
+from initlab.guards import check_batch, collector_paused, parts_of
+from initlab.snapshots import preserved
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
 

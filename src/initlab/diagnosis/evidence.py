@@ -16,7 +16,8 @@ class Pass:
         calls: Every recorded call, in execution order.
         depths: For each call of a weight matrix that the gradient can reach, how
             many others lie on its shortest path to the output.
-        detached: The calls whose results go on, but which no gradient can reach.
+        unreached: The calls from which the graph leads to no output.
+        detached: Those of them that were detached, or made without a graph.
         opened: The calls whose zero weight was given a tiny size for the backward
             pass, with that size.
         hidden: The calls whose whole gradient came through those.
@@ -31,6 +32,7 @@ class Pass:
 
     calls: list[Call]
     depths: dict[Call, int]
+    unreached: set[Call]
     detached: set[Call]
     opened: dict[Call, float]
     hidden: set[Call]

@@ -1,6 +1,7 @@
 """Signals that fade with depth or with time."""
 
 from collections import defaultdict
+from statistics import median
 
 from initlab.diagnosis import measures
 from initlab.diagnosis.evidence import Evidence, Pass
@@ -59,7 +60,11 @@ def merging(evidence: Evidence) -> Finding | None:
         for call in run.products
         if call.source and call.source.variation
     ]
-    if not shares or (left := shares[-1][1]) > 0.5 * shares[0][1]:
+    if not shares:
+        return None
+    # Not the last alone, because pooling lowers the share for a harmless reason.
+    left = median(share for _, share in shares[3 * len(shares) // 4 :])
+    if left > 0.5 * shares[0][1]:
         return None
     first = next(call for call, share in shares if share <= 0.5 * shares[0][1])
     message = (

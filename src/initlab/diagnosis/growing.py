@@ -18,7 +18,7 @@ from initlab.tracing import Call
 # The functions that choose among signals, and the chapter on each.
 GATES = {
     **dict.fromkeys(["softmax", "scaled_dot_product_attention"], "transformers"),
-    "lstm": "recurrent-networks",
+    **dict.fromkeys(["lstm", "lstm_cell"], "recurrent-networks"),
 }
 
 
@@ -75,10 +75,14 @@ def too_large(run: Pass) -> Finding | None:
 def chaos(run: Pass) -> Finding | None:
     """Find a layer at which a small disturbance grows large by the output."""
     gains = measures.amplifications(run)
-    steep = [call for call, gain in gains if gain > AMPLIFICATION.warning]
-    if not steep:
+    worst = max((gain for _, gain in gains), default=0.0)
+    if not worst > AMPLIFICATION.warning:
         return None
-    worst = max(gain for _, gain in gains)
+    # With skip connections, training damps the branches: ResNet-50 starts this way.
+    shortcuts = measures.has_shortcuts(run)
+    if shortcuts and worst <= AMPLIFICATION.error:
+        return None
+    steep = [call for call, gain in gains if gain > AMPLIFICATION.warning]
     message = (
         f"The gradient grows on its way back: a small relative change in an early "
         f"layer is {worst:.2g} times as large at the output."
@@ -93,8 +97,7 @@ def chaos(run: Pass) -> Finding | None:
     else:
         fix = "shrink the hidden weights until the gradient is level with depth."
         chapter = "edge-of-chaos"
-    # With skip connections, training damps the branches: ResNet-50 starts this way.
-    excused = measures.has_shortcuts(run) or measures.starved_batch_norm(run)
+    excused = shortcuts or measures.starved_batch_norm(run)
     # A steep first layer only picks high frequencies, as a sine network means it to.
     later = [g for call, g in gains if call.steps or call not in run.products[:1]]
     fatal = max(later, default=0.0) > AMPLIFICATION.error and not excused
@@ -109,21 +112,20 @@ def saturation(run: Pass) -> Finding | None:
     def limits(call: Call) -> Limits:
         return GATE_SATURATION if call.operation in GATES else SATURATION
 
-    flat = [call for call in run.calls if call.saturated > limits(call).warning]
+    # With no gradient to block, a function is only preprocessing the data.
+    passed = (call for call in run.calls if call.gradient is not None)
+    flat = [call for call in passed if call.saturated > limits(call).warning]
     if not flat:
         return None
-    # A gate that its bias holds open or shut is flat by design, and does not vary.
-    stuck = [
-        call
-        for call in flat
-        if call.saturated > limits(call).error and call.spread > call.size.rms / 4
-    ]
+    stuck = [c for c in flat if c.saturated > limits(c).error and not _held_by_bias(c)]
     first = flat[0]
     message = (
         f"{first.saturated:.0%} of the outputs of {first.operation} lie where it is "
         f"flat ({count(len(flat), 'call')} affected)."
     )
     fix = "draw the weights that feed it with variance 1 / fan_in."
+    if _held_by_bias(first):
+        fix = "move the bias before it toward zero, unless it is a gate held so."
     chapter = GATES.get(first.operation, "layer-scale")
     # One attention or recurrent call stands for many: it acts at every position.
     mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
@@ -132,3 +134,9 @@ def saturation(run: Pass) -> Finding | None:
     return Finding(
         "saturation", severity, first.module, message, first.saturated, 0, fix, chapter
     )
+
+
+def _held_by_bias(call: Call) -> bool:
+    """Say whether a flat function gives every example about the same result."""
+    full_size = call.size.rms if call.operation in GATES else max(call.size.rms, 0.5)
+    return call.spread <= full_size / 4

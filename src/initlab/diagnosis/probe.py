@@ -11,7 +11,8 @@ from torch import Tensor
 
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.outputs import degree, only_masked, peak
-from initlab.guards import Parts, map_tensors, tensors_in, uncompiled
+from initlab.guards import Parts, tensors_in, uncompiled
+from initlab.snapshots import borrowed
 from initlab.tracing import Call, Recorder, measurable, norm
 from initlab.tracing.sizes import MASKED
 
@@ -38,22 +39,22 @@ class Probe:
 
     def gradients(self, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
         """Run an unrecorded pass; return the gradients that are not zero."""
-        ends = self._ends(self._forward(uncompiled()))
-        found, _ = self._backward(ends, wanted, [])
+        with self._forward(uncompiled()) as output:
+            found, _ = self._backward(self._ends(output), wanted, [])
         return {name: g for name, g in found.items() if g is not None and norm(g)}
 
     def watch(self, wanted: dict[str, Tensor]) -> tuple[Pass, dict[str, Tensor]]:
         """Run a recorded pass; return it, and the gradients that are not zero."""
         zeros = {name for name, size in self.norms.items() if size == 0}
         recorder = Recorder(self.parts, zeros)
-        output = self._forward(recorder.watching())
-        tensors = _float_tensors(output)
-        outputs = recorder.watch_outputs(tensors)
-        ends = self._ends(output)
-        scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
-        asked = scores if self.loss else []
-        with _zeros_opened(recorder) as opened:
-            found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
+        with self._forward(recorder.watching()) as output:
+            tensors = _float_tensors(output)
+            outputs = recorder.watch_outputs(tensors)
+            ends = self._ends(output)
+            scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
+            asked = scores if self.loss else []
+            with _zeros_opened(recorder) as opened:
+                found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
 
         calls = recorder.calls
@@ -68,15 +69,17 @@ class Probe:
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]
         depths = _depths(roots, {call.node for call in products})
-        cut = set()
+        unreached, severed = set(), {}
         if None in sizes.values():
             reached = _depths([tensor.grad_fn for tensor in tensors] + roots, ())
-            cut = _depths(recorder.severed, ()).keys() - reached.keys()
+            unreached = {call for call in calls if call.node not in reached}
+            severed = _depths(recorder.severed, ())
         crossings = _depths(roots, {call.node for call in opened}) if opened else {}
         run = Pass(
             calls=calls,
             depths={c: depths[c.node] for c in products if c.node in depths},
-            detached={call for call in calls if call.node in cut},
+            unreached=unreached,
+            detached={c for c in unreached if c.node is None or c.node in severed},
             opened=opened,
             hidden={call for call in calls if crossings.get(call.node)},
             outputs=outputs,
@@ -93,10 +96,13 @@ class Probe:
             name: g for name, g in found.items() if g is not None and sizes[name]
         }
 
-    def _forward(self, watching: AbstractContextManager[None]) -> object:
-        args, kwargs = map_tensors(_private_copy, self.batch)
-        with watching:
-            return self.parts.modules[""](*args, **kwargs)
+    @contextmanager
+    def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
+        torch.clear_autocast_cache()  # It would serve the weights before a trial step.
+        with borrowed(self.batch, _private_copy) as (args, kwargs):
+            with watching:
+                output = self.parts.modules[""](*args, **kwargs)
+            yield output
 
     def _ends(self, output: object) -> list[Tensor]:
         """Return the tensors from which the backward pass starts."""

@@ -3,7 +3,7 @@
 import math
 
 from initlab.diagnosis import thresholds
-from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, count, owner, severity_of
 from initlab.tracing import Call, measurable, norm
 
@@ -56,64 +56,78 @@ def non_finite(evidence: Evidence) -> Finding | None:
 
 
 def no_gradient(evidence: Evidence) -> Finding | None:
-    """Find weights whose gradient stays zero after all the others have moved."""
-    woken, parameters = evidence.woken, evidence.parameters
-    used: dict[str, Call] = {}
+    """Find weights whose gradient stays zero or absent after the others have moved."""
+    woken = evidence.woken
+    first_uses: dict[str, Call] = {}
     for call in woken.calls:
-        used |= {name: call for name in call.weights if name not in used}
-    matrices = [n for n in used if n in woken.gradients and parameters[n].dim() > 1]
+        for name in call.weights:
+            if name in woken.gradients and evidence.parameters[name].dim() > 1:
+                first_uses.setdefault(name, call)
+    return _dead(first_uses, evidence) or _cut_off(first_uses, woken)
+
+
+def _found(module: str, fatal: bool, message: str, fix: str, chapter: str) -> Finding:
+    severity = severity_of(fatal)
+    return Finding("no-gradient", severity, module, message, 0, 1, fix, chapter)
+
+
+def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
+    woken = evidence.woken
     dead = [name for name in matrices if woken.gradients[name] == 0]
-    cut = [
-        name
-        for name in matrices
-        if woken.gradients[name] is None and used[name] in woken.detached
-    ]
-
-    def found(module: str, fatal: bool, message: str, fix: str) -> Finding:
-        chapter = "zero-init" if dead else "pitfalls"
-        severity = severity_of(fatal)
-        return Finding("no-gradient", severity, module, message, 0, 1, fix, chapter)
-
-    if dead:
-        tally = (
-            f"The gradient is exactly zero for {len(dead)} of "
-            f"{count(len(matrices), 'weight')}, first {dead[0]}, and stays so after "
-            "the other parameters have moved."
-        )
-        for call in woken.calls:
-            if zero := _dead_zero(call, evidence):
-                fix = f"start {zero} away from zero: at random, or at one if a gain."
-                return found(
-                    call.module, True, f"{tally} The cause: {zero} is zero.", fix
-                )
-        # A zero result that a gradient has since woken is not the cause.
-        later = woken.calls[woken.calls.index(used[dead[0]]) :]
-        zeros = (c for c in later if c.size.rms == 0 and c not in woken.opened)
-        silent = next((call for call in zeros if call.gradient), None)
-        most = 2 * len(dead) >= len(matrices)
-        if silent is not None:
-            message = f"{tally} The result of {silent.operation} is zero throughout."
+    if not dead:
+        return None
+    first, most = matrices[dead[0]], 2 * len(dead) >= len(matrices)
+    tally = (
+        f"The gradient is exactly zero for {len(dead)} of "
+        f"{count(len(matrices), 'weight')}, first {dead[0]}, and stays so after "
+        "the other parameters have moved."
+    )
+    for call in woken.calls:
+        if zero := _dead_zero(call, evidence):
+            trainable = zero in woken.gradients
+            state = "zero" if trainable else "zero and frozen"
+            message = f"{tally} The cause: {zero} is {state}."
+            fix = f"start {zero} away from zero: at random, or at one if a gain."
+            return _found(call.module, trainable or most, message, fix, "zero-init")
+    # A zero result that a gradient has since woken is not the cause.
+    for call in woken.calls[woken.calls.index(first) :]:
+        if call.size.rms == 0 and call.gradient and call not in woken.opened:
+            message = f"{tally} The result of {call.operation} is zero throughout."
             fix = "start the biases before it at zero and the weights with mean zero."
-            return found(silent.module, most, message, fix)
-        fix = "look for a flat function after it, such as a rounding or a mask."
-        return found(used[dead[0]].module, most and dead[0] == matrices[0], tally, fix)
-    if cut:
-        message = (
-            f"{len(cut)} of {count(len(matrices), 'weight')}, first {cut[0]}, are used "
-            "but cut off from the output in the backward pass."
-        )
-        fix = "remove the detach, or freeze them with requires_grad_(False)."
-        fatal = 2 * len(cut) >= len(matrices)
-        return found(used[cut[0]].module, fatal, message, fix)
-    return None
+            return _found(call.module, most, message, fix, "zero-init")
+    fix = "look for a flat function after it, such as a rounding or a mask."
+    fatal = most and dead[0] == next(iter(matrices))
+    return _found(first.module, fatal, tally, fix, "zero-init")
 
 
 def _dead_zero(call: Call, evidence: Evidence) -> str | None:
     """Name a zero weight or gain of this call that will stay zero."""
     gradients = evidence.woken.gradients
-    zeros = [n for n in call.weights if gradients.get(n) == 0 == evidence.norms[n]]
+    zeros = [n for n in call.weights if gradients.get(n, 0) == 0 == evidence.norms[n]]
     matrices = [name for name in zeros if evidence.parameters[name].dim() > 1]
     if matrices and call.fan_in:
         return matrices[0]
     silences = call.size.rms == 0 and call.source is not None and call.source.rms > 0
     return zeros[0] if zeros and silences and not call.fan_in else None
+
+
+def _cut_off(matrices: dict[str, Call], run: Pass) -> Finding | None:
+    """Find weights that take part in the forward pass, and not in the backward."""
+    idle = [name for name in matrices if run.gradients[name] is None]
+    # A branch may be left over, or be a teacher. It is the body that was cut off if no
+    # weight with a gradient reads what the first one reads.
+    stem = next(iter(matrices.values()), None)
+    fed = {call.source for name, call in matrices.items() if run.gradients[name]}
+    beheaded = stem in run.unreached and stem.source not in fed
+    cut = [
+        n for n in idle if matrices[n] in (run.unreached if beheaded else run.detached)
+    ]
+    if not cut:
+        return None
+    message = (
+        f"{len(cut)} of {count(len(matrices), 'weight')}, first {cut[0]}, are used "
+        "but cut off from the output in the backward pass."
+    )
+    fix = "remove the detach or no_grad, or freeze them with requires_grad_(False)."
+    fatal = beheaded and 2 * len(cut) >= len(matrices)
+    return _found(matrices[cut[0]].module, fatal, message, fix, "pitfalls")

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -75,30 +74,35 @@ def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
 
 def _constant_layers(evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
-    used = {name: call for call in evidence.start.products for name in call.weights}
-    trained = (name for name in used if name in evidence.start.gradients)
-    matrices = [name for name in trained if evidence.parameters[name].dim() > 1]
-    runs = groupby(matrices, lambda name: _is_constant(name, evidence))
-    longest = max(
-        (list(run) for constant, run in runs if constant), key=len, default=[]
-    )
-    if len(longest) < 2:
+    start = evidence.start
+    layers = {
+        call: name
+        for call in start.depths
+        for name in call.weights
+        if name in start.gradients and evidence.parameters[name].dim() > 1
+    }
+    constant = [call for call, name in layers.items() if _is_constant(name, evidence)]
+    depths = {start.depths[call] for call in constant}
+    chained = [call for call in constant if start.depths[call] - 1 in depths]
+    if not chained:
         return None
+    in_a_row = 1 + len({start.depths[call] for call in chained})
     message = (
-        f"{len(longest)} weights in a row are constant, first {longest[0]}. Their "
-        "units share all incoming and outgoing weights, and can part only slowly."
+        f"{len(constant)} layers have constant weights, first {layers[chained[0]]}. "
+        "Their units share all incoming and outgoing weights, and can part only slowly."
     )
     fix = "draw those weights independently at random."
-    severity = severity_of(len(longest) > 2 and 2 * len(longest) >= len(matrices))
-    module = used[longest[0]].module
+    severity = severity_of(in_a_row > 2 and 2 * len(constant) >= len(layers))
+    module = chained[0].module
     return Finding(
-        "symmetric", severity, module, message, len(longest), 0, fix, "constant-init"
+        "symmetric", severity, module, message, len(constant), 0, fix, "constant-init"
     )
 
 
 def _is_constant(name: str, evidence: Evidence) -> bool:
     weight, size = evidence.parameters[name], evidence.norms[name]
-    if not size or not measurable(weight) or weight.numel() < 2:
+    # With one input each, as in a depthwise filter, the units read different things.
+    if not size or not measurable(weight) or weight.shape[1] < 2:
         return False
     first = weight.data[(0,) * weight.dim()].item()
     plausible = math.isclose(abs(first) * weight.numel() ** 0.5, size, rel_tol=0.01)
@@ -145,7 +149,11 @@ def copied_layers(evidence: Evidence) -> Finding | None:
 
 def _random_sample(weight: Tensor) -> tuple[float, ...]:
     """Return the first entries, or none of a constant, an identity or a fixed table."""
-    sample = real(weight).flatten()[:32].tolist() if measurable(weight) else []
+    if not measurable(weight):
+        return ()
+    rows = real(weight)
+    rows = rows if rows[0].any() else rows[1:]  # A padding row.
+    sample = rows.flatten()[:32].tolist()
     random = len(set(sample)) > 3 and min(sample) < 0 < max(sample)
     return tuple(sample) if random else ()
 

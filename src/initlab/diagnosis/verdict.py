@@ -96,6 +96,10 @@ def _unseen(evidence: Evidence) -> list[str]:
     if start.unmeasured:
         names = [place(name) for name in sorted(start.unmeasured)]
         notes.append(f"the inside of {_some(names)}, whose values cannot be read.")
+    watched = {name for call in start.calls for name in call.weights}
+    moving = (name for name, g in start.gradients.items() if g and name not in watched)
+    if unwatched := [name for name in moving if evidence.parameters[name].dim() > 1]:
+        notes.append(f"how the model uses {_some(unwatched)}.")
     if not start.products:
         notes.append("any weight matrix acting on the data, so scale was not judged.")
     if not evidence.varied:

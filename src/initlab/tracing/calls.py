@@ -41,6 +41,7 @@ class Call:
         shape: Its shape.
         weights: The parameters that the call used, directly or transformed.
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
+        unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
         saturated: The share of a bounded function's outputs where it is flat.
         centred: Whether a normalization then removed each unit's mean.
@@ -57,6 +58,7 @@ class Call:
     shape: torch.Size
     weights: tuple[str, ...] = ()
     fan_in: int = 0
+    unit_axis: int = -1
     source: Size | None = None
     saturated: float = 0.0
     centred: bool = False
@@ -99,9 +101,8 @@ class Call:
                 self.units = sample.to("cpu", copy=True)
 
     def _units_last(self, tensor: Tensor) -> Tensor:
-        if self.operation.startswith("conv") and self.operation[-2].isdigit():
-            return tensor.movedim(-1 - int(self.operation[-2]), -1)
-        return tensor
+        moved = self.unit_axis != -1 and tensor.dim() >= -self.unit_axis
+        return tensor.movedim(self.unit_axis, -1) if moved else tensor
 
 
 def _repeats(by_unit: Tensor) -> bool:
@@ -123,12 +124,26 @@ def _mixing(rows: int) -> Tensor:
     return torch.randn(4, rows, generator=generator, device="cpu")
 
 
-def fan_in(operation: str, weight: Tensor, signal: Tensor) -> int:
-    """Count the inputs that one unit sums; a table look-up has one."""
+def layout(
+    operation: str, weight: Tensor, signal: Tensor, leads: bool
+) -> tuple[int, int]:
+    """Return how many inputs a unit sums, and the axis of the result with the units.
+
+    A table look-up has one input, and a weight that is no matrix has none.
+
+    Args:
+        operation: The function's name.
+        weight: Its weight.
+        signal: What that acts on.
+        leads: Whether the weight is the first operand, as in ``weight @ signal``.
+    """
     if weight.dim() < 2 or operation in ENTRYWISE or signal.dim() == 0:
-        return 0
+        return 0, -1
     if not (signal.is_floating_point() or signal.is_complex()):
-        return 1
+        return 1, -1
     if operation.startswith("conv"):
-        return weight.numel() // weight.shape[1 if "transpose" in operation else 0]
-    return signal.shape[-1]
+        units = weight.shape[1 if "transpose" in operation else 0]
+        return weight.numel() // units, 1 - weight.dim()
+    if leads and operation in ("matmul", "mm", "bmm") and signal.dim() > 1:
+        return weight.shape[-1], -2
+    return signal.shape[-1], -1

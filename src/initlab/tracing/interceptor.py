@@ -53,7 +53,9 @@ class Interceptor(TorchFunctionMode):
             if self._names:  # Two hooks for all modules cost less than two on each.
                 before = every_module.register_module_forward_pre_hook(self._before)
                 hooks.enter_context(before)
-                after = every_module.register_module_forward_hook(self._after)
+                after = every_module.register_module_forward_hook(
+                    self._after, always_call=True
+                )
                 hooks.enter_context(after)
             with self:
                 yield

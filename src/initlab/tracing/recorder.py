@@ -34,7 +34,7 @@ class Recorder(Interceptor):
         last_product: The result of the last call that used a weight matrix.
         sequences: The recurrent layers' inputs, whose gradients must be asked for.
         blockers: Each call that multiplied a varying signal by zero, with that zero.
-        severed: The graph nodes whose results went on without a graph.
+        severed: The graph nodes whose results were detached.
         unmeasured: The modules in which a result could not be read.
         dropout: Whether any dropout was met.
     """
@@ -52,7 +52,7 @@ class Recorder(Interceptor):
             if isinstance(module, torch.jit.ScriptModule)
         }
         self.dropout = False
-        self._zeros = zeros
+        self._zeros = {id(parts.parameters[name]) for name in zeros}
         self._running = [""]
         self._last_entered = ""
         self._measured: dict[int, tuple[weakref.ref[Tensor], int, Call]] = {}
@@ -87,6 +87,8 @@ class Recorder(Interceptor):
             args = (_with_own_gradient(args[0]), *args[1:])
         elif operation == "setitem" and not isinstance(args[0], nn.Parameter):
             self._own.pop(id(args[0]), None)  # Data may have been written into it.
+        elif operation in ("detach", "data"):
+            self.severed += [tensor.grad_fn for tensor in args[:1]]
         elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
             before.centred = True
         result = func(*args, **kwargs)
@@ -103,8 +105,6 @@ class Recorder(Interceptor):
             else:
                 signals.append(tensor)
         weights = tuple(dict.fromkeys(weights))
-        if isinstance(result, Tensor) and not result.requires_grad:
-            self.severed += [tensor.grad_fn for tensor in signals]
         if operands and not signals:
             for tensor in tensors_in(result):
                 own.setdefault(id(tensor), (tensor, weights))
@@ -114,9 +114,8 @@ class Recorder(Interceptor):
             try:
                 if call := self._record(operation, args, result):
                     if operation in BOUNDED:
-                        first, scale = tensors_in(result)[0], kwargs.get("scale")
-                        share = saturated_share(operation, operands, first, scale)
-                        call.saturated = share
+                        first = tensors_in(result)[0]
+                        call.saturated = saturated_share(operation, args, kwargs, first)
                     if weights:
                         self._describe(call, weights, operands, signals, result)
             except RuntimeError:  # Values cannot be read under vmap, for example.
@@ -187,13 +186,21 @@ class Recorder(Interceptor):
         if not used:
             return
         weight = max(used, key=Tensor.dim)
-        call.fan_in = calls.fan_in(call.operation, weight, signal)
+        leads = weight is operands[0]
+        call.fan_in, call.unit_axis = calls.layout(
+            call.operation, weight, signal, leads
+        )
         if call.fan_in:
             self.last_product = tensors_in(result)[0].detach()
             call.look_for_equal_units(self.last_product)
         if self._zeros and call.size.variation == 0 and call.source:
-            suspect = any(name in self._zeros for name in self._own[id(weight)][1])
-            if suspect and call.source.variation and not weight.count_nonzero():
+            # Not a function of a zero, such as its square, which may never move it.
+            root = weight if weight._base is None else weight._base
+            if (
+                id(root) in self._zeros
+                and call.source.variation
+                and not weight.count_nonzero()
+            ):
                 self.blockers[call] = weight
 
     def _add(self, operation: str, results: list[Tensor]) -> Call:

@@ -1,6 +1,7 @@
 """How much of a bounded function's output a small change of input would not move."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -11,65 +12,60 @@ def _near_one(y: Tensor) -> Tensor:
     return y.abs() > 0.99  # Here tanh has a fiftieth of its greatest slope.
 
 
+_TANH = ["tanh", "softsign", "erf", "gru", "gru_cell", "rnn_tanh", "rnn_tanh_cell"]
 # For each bounded function, which outputs lie where it is flat.
 FLAT: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(["tanh", "softsign", "erf", "gru", "rnn_tanh"], _near_one),
+    **dict.fromkeys(_TANH, _near_one),
     **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: _near_one(2 * y - 1)),
     **dict.fromkeys(
         ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
     ),
 }
-BOUNDED = {*FLAT, "softmax", "scaled_dot_product_attention", "lstm"}
+BOUNDED = {*FLAT, "softmax", "scaled_dot_product_attention", "lstm", "lstm_cell"}
 
 
 def saturated_share(
-    operation: str, operands: Sequence[Tensor], result: Tensor, scale: float | None
+    operation: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
 ) -> float:
     """Return the flat share of one of ``BOUNDED``. What a mask shut does not count."""
-    signal, values = real(operands[0]), real(result)
     if operation == "scaled_dot_product_attention":
-        return _one_hot_share(_attention_sample(signal, real(operands[1]), scale))
-    if operation == "lstm":
-        return _gate_share(signal, operands)
+        named = dict(zip(["query", "key"], args, strict=False), **kwargs)
+        return _attention_share(named["query"], named["key"], named.get("scale"))
+    signal, values = real(args[0] if args else kwargs["input"]), real(result)
+    if operation == "lstm_cell":
+        return _gate_share(signal, args[2])
+    if operation == "lstm":  # A packed sequence brings its batch sizes second.
+        return _gate_share(signal, args[2 + isinstance(args[1], Tensor)][0])
     if operation == "softmax":
-        share = _one_hot_share(values)
-        if share > 0.1:  # A mask that leaves one choice gives a weight of one too.
-            share *= _choices(signal, values) > 1
-        return share
+        axis = args[1] if len(args) > 1 else kwargs.get("dim")
+        return _one_hot_share(signal, values, -1 if axis is None else axis)
     flat = FLAT[operation](values)
-    count = flat.count_nonzero().item()
-    if 2 * count < flat.numel() or signal.shape != flat.shape:
-        return count / flat.numel()
-    unmasked = flat[~(signal <= MASKED)]
-    return unmasked.count_nonzero().item() / max(1, len(unmasked))
+    if 2 * flat.count_nonzero().item() > flat.numel() and signal.shape == flat.shape:
+        flat = flat[signal > MASKED]
+    return _share(flat)
 
 
-def _one_hot_share(weights: Tensor) -> float:
-    # Each distribution sums to one, along whichever axis it lies.
-    distributions = weights.sum().item()
-    if not 0 < distributions < 0.99 * weights.numel():
+def _share(flat: Tensor) -> float:
+    return flat.count_nonzero().item() / max(1, flat.numel())
+
+
+def _one_hot_share(logits: Tensor, weights: Tensor, axis: int) -> float:
+    decided = _near_one(weights.amax(axis))
+    if not decided.any():
         return 0.0
-    return _near_one(weights).count_nonzero().item() / distributions
+    return _share(decided[(logits > MASKED).sum(axis) > 1])  # Where there is a choice.
 
 
-def _choices(logits: Tensor, weights: Tensor) -> int:
-    """Count the unmasked entries of a typical distribution."""
-    return round((logits > MASKED).count_nonzero().item() / weights.sum().item())
-
-
-def _attention_sample(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+def _attention_share(query: Tensor, key: Tensor, scale: float | None) -> float:
     """Recompute a corner of the weights that fused attention never shows."""
-    heads = min(t.shape[-3] if t.dim() > 2 else 1 for t in (query, key))
-    corner = (slice(0, 4),) * (query.dim() - 3) + (
-        slice(0, min(4, heads)),
-        slice(0, 32),
-    )
-    query, key = (t[corner[-t.dim() + 1 :]] for t in (query, key))
-    return (query @ key.mT * (scale or query.shape[-1] ** -0.5)).softmax(-1)
+    heads = min(4, *(t.shape[-3] if t.dim() > 2 else 1 for t in (query, key)))
+    corner = (slice(4),) * (query.dim() - 3) + (slice(heads), slice(32))
+    query, key = (real(t)[corner[-t.dim() + 1 :]] for t in (query, key))
+    logits = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    return _one_hot_share(logits, logits.softmax(-1), -1)
 
 
-def _gate_share(inputs: Tensor, operands: Sequence[Tensor]) -> float:
-    """Recompute what some inputs do to the gates that a fused LSTM never shows."""
-    weight = real(next(t for t in operands[1:] if t.dim() == 2))
-    gates = (inputs.flatten(0, -2)[:64] @ weight.T).sigmoid()
-    return FLAT["sigmoid"](gates).count_nonzero().item() / gates.numel()
+def _gate_share(inputs: Tensor, weight: Tensor) -> float:
+    """Recompute what some inputs do to the gates that an LSTM never shows."""
+    gates = inputs.flatten(0, -2)[:64] @ real(weight).T
+    return _share(FLAT["sigmoid"](gates.sigmoid()))

@@ -1,0 +1,168 @@
+"""Undo whatever running a model changes: in the model, the batch and the generators."""
+
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from initlab.guards import SCALARS, Parts, map_tensors, tensors_in
+
+_CONTAINERS = (dict, list, set, deque)
+
+
+def memory(tensor: Tensor) -> int:
+    """Identify the storage that a tensor shares with its views and its ties."""
+    dense = tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if dense else id(tensor)
+
+
+class _Contents:
+    """The containers, tensors and generators that can be reached from some values.
+
+    Args:
+        values: Where to start.
+        records: The kinds of object whose attributes are followed too.
+        skip: Tensors to leave out.
+    """
+
+    def __init__(
+        self, values: Iterable[Any], records: type, skip: Iterable[Tensor] = ()
+    ) -> None:
+        self._tensors: list[tuple[Tensor, Tensor, Tensor, Tensor | None, bool]] = []
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, list[Any]]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        seen = set(map(id, skip))
+        pending = list(values)
+        for value in pending:
+            if type(value) in SCALARS:
+                continue
+            # Most values are a module's unused dicts of hooks.
+            if (container := isinstance(value, _CONTAINERS)) and not value:
+                self._empty.append(value)
+            elif id(value) not in seen:
+                seen.add(id(value))
+                if container:
+                    members = _members(value)
+                    self._filled.append((value, members))
+                    pending += value.values() if isinstance(value, dict) else members
+                elif not callable(value):  # Modules, functions and classes end it.
+                    pending += self._note(value, records)
+
+    def _note(self, value: Any, records: type) -> Iterable[Any]:
+        if isinstance(value, Tensor):
+            if value.is_leaf:
+                data, flag = value.data, value.requires_grad
+                self._tensors.append((value, data, data.clone(), value.grad, flag))
+        elif isinstance(value, tuple):
+            return value
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif isinstance(value, records) and not isinstance(value, ModuleType):
+            return [getattr(value, "__dict__", None)]
+        return ()
+
+    def restore(self, keep: Collection[int] = ()) -> None:
+        """Put everything back, except the values whose ``memory`` is in ``keep``."""
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, members in self._filled:
+            now = _members(container)
+            # Only if it has changed, because some kinds refuse to be written to.
+            if len(now) != len(members) or not all(map(operator.is_, now, members)):
+                _refill(container, members)
+        for tensor, data, values, grad, requires_grad in self._tensors:
+            if not keep or memory(data) not in keep:
+                # Through .data, so that a graph built earlier can still run backward.
+                tensor.data = _rewritten(data, values)
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
+            if tensor.grad is not grad:
+                tensor.grad = grad
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+
+class Snapshot(_Contents):
+    """A model's state and the random generators' at one moment.
+
+    It covers every module's attributes, which include its mode and its hooks, the
+    containers among them, and each tensor's values, ``.grad`` and ``requires_grad``.
+    It holds one copy of the model's tensors.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        stored = [*parts.parameters.values(), *parts.buffers.values()]
+        # Not every object: one may be a trainer, and lead to a whole data set.
+        super().__init__([*stored, *map(vars, parts.modules.values())], SimpleNamespace)
+        self._global = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in {tensor.device for tensor in stored if not tensor.is_cpu}
+        }
+
+    def restore(self, keep: Collection[int] = ()) -> None:
+        """Put everything back, except the values whose ``memory`` is in ``keep``."""
+        super().restore(keep)
+        torch.clear_autocast_cache()  # It would go on serving the weights just undone.
+        of_torch, of_python, of_numpy = self._global
+        torch.set_rng_state(of_torch)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _members(container: Any) -> list[Any]:
+    return (
+        [*container, *container.values()]
+        if isinstance(container, dict)
+        else [*container]
+    )
+
+
+def _refill(container: Any, members: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(members) // 2
+        container.update(dict(zip(members[:half], members[half:], strict=True)))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(members)
+
+
+def _rewritten(data: Tensor, values: Tensor) -> Tensor:
+    if data.layout != torch.strided or data.is_quantized:
+        return values
+    if 0 in data.stride() and not data.is_contiguous():
+        return data  # An expanded tensor cannot be written to, by the model or by us.
+    if not data.is_inference():
+        return data.copy_(values)
+    with torch.inference_mode():
+        return data.copy_(values)
+
+
+@contextmanager
+def preserved(parts: Parts) -> Iterator[None]:
+    """Restore the model and the random generators on leaving, even after an error."""
+    snapshot = Snapshot(parts)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+
+
+@contextmanager
+def borrowed(batch: Any, copy: Callable[[Tensor], Tensor]) -> Iterator[Any]:
+    """Lend a batch with copies of its tensors, then restore any other object in it."""
+    rest = _Contents([batch], object, skip=tensors_in(batch))
+    try:
+        yield map_tensors(copy, batch)
+    finally:
+        rest.restore()
