@@ -12,18 +12,20 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.timing import seconds
 from benchmarks.zoo import architectures as zoo
+from benchmarks.zoo.wired import modulated
 from initlab import diagnose
 from initlab.guards import tensors_in
 
 SECONDS_PER_MODEL = 2.0
 
 
-def resnet50(zero_gamma: bool = False) -> nn.Module:
+def resnet50(zeros: bool = False) -> nn.Module:
     config = transformers.ResNetConfig()
     config.num_labels = 1000
     model = transformers.ResNetForImageClassification(config)
-    if zero_gamma:
-        zoo.refill(model, {"layer.2.normalization.weight": zoo.constant(0)})
+    if zeros:
+        names = ["layer.2.normalization.weight", "classifier.1.weight"]
+        zoo.refill(model, dict.fromkeys(names, zoo.constant(0)))
     return model
 
 
@@ -47,8 +49,9 @@ def models() -> list[tuple[str, Callable[[], nn.Module], Tensor]]:
         ("LSTM", partial(zoo.Recurrent, nn.LSTM), torch.randn(32, 100, 8)),
         ("Transformer", partial(zoo.Transformer, 6), torch.randint(64, (16, 32))),
         ("Zero branches and head", twice_zero, rows),
+        ("Zero gates and head", partial(modulated, 12, 256), torch.randn(256, 4)),
         ("ResNet-50", resnet50, images),
-        ("ResNet-50, zero gamma", partial(resnet50, zero_gamma=True), images),
+        ("ResNet-50, zero gamma and head", partial(resnet50, zeros=True), images),
         ("GPT-2 small", gpt2_small, torch.randint(50257, (2, 64))),
     ]
 

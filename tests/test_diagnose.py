@@ -174,6 +174,16 @@ def test_dropout_noise_does_not_pass_for_signal(x):
     assert summary(diagnose(model, x)) == [("error", "vanishing")]
 
 
+@pytest.mark.parametrize(("init", "ok"), [(None, True), (normal(0.001), False)])
+def test_a_variational_layers_noise_does_not_pass_for_signal(x, init, ok):
+    def run(m, x):
+        mean, log_std = m.mean(x), m.log_std(x)
+        return m.head(mean + log_std.exp() * torch.randn_like(log_std))
+
+    model = Net(run, mean=plain(3, init), log_std=plain(3, init), head=nn.Linear(10, 3))
+    assert summary(diagnose(model, x)) == ([] if ok else [("error", "vanishing")])
+
+
 @pytest.mark.parametrize("pick", [slice(1), 0])
 def test_one_example_is_enough_for_a_gross_fault(x, pick):
     assert diagnose(plain(20), x[pick]).findings == ()
@@ -354,6 +364,6 @@ def test_importing_and_diagnosing_load_no_heavy_library():
     code = (
         "import sys, torch, initlab;"
         "initlab.diagnose(torch.nn.Linear(2, 2), torch.randn(4, 2));"
-        "assert not {'matplotlib', 'sklearn'} & set(sys.modules)"
+        "assert not {'matplotlib', 'sklearn', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

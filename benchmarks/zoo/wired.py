@@ -94,16 +94,16 @@ def autoencoder() -> nn.Module:
     )
 
 
-def modulated() -> nn.Module:
+def modulated(blocks: int = 2, width: int = 32) -> nn.Module:
     def block() -> nn.Module:
         return Wired(
             lambda m, x: x + m.gate(x) * m.branch(x),
-            gate=refill(nn.Linear(32, 32), {"": constant(0)}),
-            branch=mlp([32, 32, 32], nn.SiLU),
+            gate=refill(nn.Linear(width, width), {"": constant(0)}),
+            branch=mlp([width] * 3, nn.SiLU),
         )
 
-    head = refill(nn.Linear(32, 1), {"": constant(0)})
-    return nn.Sequential(nn.Linear(4, 32), block(), block(), head)
+    head = refill(nn.Linear(width, 1), {"": constant(0)})
+    return nn.Sequential(nn.Linear(4, width), *(block() for _ in range(blocks)), head)
 
 
 def stacked_gru() -> nn.Module:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -29,11 +30,14 @@ class Inventory:
         self.parameters: list[Tensor] = list(named.values())
         self.matrices = sum(parameter.dim() > 1 for parameter in self.parameters)
         self._modules = list(parts.modules.values())
+        owned = [vars(module) for module in self._modules]
+        kinds = set(map(type, chain.from_iterable(map(dict.values, owned))))
+        kinds = {kind for kind in kinds if issubclass(kind, Tensor)}
         self.attributes = [
             (module, name)
-            for module in self._modules
+            for module in (self._modules if kinds else ())
             for name, value in vars(module).items()
-            if issubclass(type(value), Tensor)
+            if type(value) in kinds
         ]
         plain = (getattr(module, name) for module, name in self.attributes)
         self.origins = Origins(self.parameters, [*parts.buffers.values(), *plain])

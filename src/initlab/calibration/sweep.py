@@ -172,9 +172,7 @@ class Sweep(Interceptor):
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
         if self._may_round_differently and native:
-            result = share.mul_(factor)
-            if rest is not None:
-                result += rest
+            result = _scaled(share, factor, rest)
         else:
             result = product.output(factor)
         return self._record(layer, product, result, 1.0)  # The next pass measures it.
@@ -257,6 +255,12 @@ class Sweep(Interceptor):
             layer.factor = 1.0
         result: Tensor = unwatched(self._calibrated, layer, product)
         return result
+
+
+def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
+    if rest is None:
+        return share.mul_(factor)
+    return torch.add(rest, share, alpha=factor, out=share)
 
 
 def _is_bare_bias(signal: Tensor) -> bool:

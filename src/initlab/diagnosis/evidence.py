@@ -27,7 +27,7 @@ class Pass:
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
-        dropout: Whether any dropout ran.
+        noisy: Whether any dropout or sampled noise was left out.
     """
 
     calls: list[Call]
@@ -42,7 +42,7 @@ class Pass:
     finite: bool
     gradients: dict[str, float | None]
     unmeasured: set[str]
-    dropout: bool
+    noisy: bool
 
     @cached_property
     def products(self) -> list[Call]:

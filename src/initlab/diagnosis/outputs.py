@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from initlab.tracing.sizes import MASKED, real
+from initlab.tracing.sizes import MASKED, norm, real
 
 
 def only_masked(output: Tensor) -> bool:
@@ -17,7 +17,7 @@ def peak(output: Tensor, may_be_masked: bool) -> float:
     values = real(output)
     rows = values.reshape(-1, values.shape[-1] if values.dim() > 1 else 1)
     rows = rows[:: 2 * (len(rows) // 128) + 1]
-    if may_be_masked:
+    if may_be_masked and not norm(rows) < -MASKED:
         rows = rows.where(rows > MASKED, 0)
     centred = rows - rows.mean(0) if len(rows) > 1 else rows
     return centred.abs().amax(1).mean().item()

@@ -52,7 +52,7 @@ class Probe:
             outputs = recorder.watch_outputs(tensors)
             ends = self._ends(output)
             scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
-            asked = scores if self.loss else []
+            asked = [] if self.loss is None else scores
             with _zeros_opened(recorder) as opened:
                 found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
@@ -65,7 +65,7 @@ class Probe:
             self.loss is None and masks and all(map(only_masked, ends))
         )
         used = [(t, g) for t, g in zip(asked, slopes, strict=False) if g is not None]
-        scores = [t for t, _ in used] if self.loss else scores
+        scores = [t for t, _ in used] if self.loss is not None else scores
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]
         depths = _depths(roots, {call.node for call in products})
@@ -88,7 +88,7 @@ class Probe:
             finite=finite,
             gradients=sizes,
             unmeasured=recorder.unmeasured,
-            dropout=recorder.dropout,
+            noisy=recorder.noisy,
         )
         for call in [*calls, *outputs]:
             call.node = None  # Node and hook refer to each other, and would never go.
@@ -130,9 +130,10 @@ class Probe:
         ends = [end for end in ends if end.requires_grad]
         if not ends or not wanted:
             return dict.fromkeys(wanted), ()
-        seeds = [*map(_random_gradient, ends)] if self.loss is None else None
+        # A scalar, because giving autograd a gradient makes it import all of SymPy.
+        scalars = [*map(_random_projection, ends)] if self.loss is None else ends
         sources = [*wanted.values(), *also]
-        gradients = torch.autograd.grad(ends, sources, seeds, allow_unused=True)
+        gradients = torch.autograd.grad(scalars, sources, allow_unused=True)
         return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
 
 
@@ -166,11 +167,13 @@ def _float_tensors(output: object) -> list[Tensor]:
     return [tensor for tensor in tensors_in(output) if measurable(tensor)]
 
 
-def _random_gradient(end: Tensor) -> Tensor:
+def _random_projection(end: Tensor) -> Tensor:
     # Random, because the sum of a normalized output is constant and has no gradient.
     gradient = torch.randn_like(end)
     # Half precision needs room for the sums over the batch.
-    return gradient / 16 if end.dtype == torch.float16 else gradient
+    if end.dtype == torch.float16:
+        gradient /= 16
+    return (end * gradient).sum().real
 
 
 def _depths(roots: Iterable[object], counted: Collection[object]) -> dict[object, int]:

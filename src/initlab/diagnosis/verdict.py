@@ -110,8 +110,8 @@ def _unseen(evidence: Evidence) -> list[str]:
         notes.append(
             f"whether {depth} layers with no shortcut stay stable in training."
         )
-    if start.dropout:
-        notes.append("dropout's noise, which was left out of the forward pass.")
+    if start.noisy:
+        notes.append("the noise of dropout or sampling, which was left out.")
     if any(call.steps for call in start.calls):
         notes.append("the gates inside fused recurrent layers.")
     if evidence.steps or start.hidden:

@@ -17,6 +17,7 @@ from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, size_of
 
 _RESULTS = (Tensor, tuple)
+_FAINT = 1e-3  # Not zero, so that what sets the size of a noise still gets a gradient.
 
 
 class Recorder(Interceptor):
@@ -36,7 +37,7 @@ class Recorder(Interceptor):
         blockers: Each call that multiplied a varying signal by zero, with that zero.
         severed: The graph nodes whose results were detached.
         unmeasured: The modules in which a result could not be read.
-        dropout: Whether any dropout was met.
+        noisy: Whether any dropout or sampled noise was left out.
     """
 
     def __init__(self, parts: Parts, zeros: Collection[str]) -> None:
@@ -51,7 +52,7 @@ class Recorder(Interceptor):
             for name, module in parts.modules.items()
             if isinstance(module, torch.jit.ScriptModule)
         }
-        self.dropout = False
+        self.noisy = False
         self._zeros = {id(parts.parameters[name]) for name in zeros}
         self._running = [""]
         self._last_entered = ""
@@ -80,7 +81,7 @@ class Recorder(Interceptor):
     ) -> Any:
         """Run a torch function; record it if it uses a weight or is an activation."""
         self._untouched = None
-        dropping = operation in calls.DROPOUT and kwargs.get("training")
+        dropping = operation in calls.DROPOUT and kwargs.get("training") and kwargs["p"]
         if dropping and id(args[0]) not in self._own:
             return self._drop_gradient_only(func, args[0], kwargs["p"])
         if operation in calls.RECURRENT:
@@ -92,6 +93,10 @@ class Recorder(Interceptor):
         elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
             before.centred = True
         result = func(*args, **kwargs)
+        if operation == "randn_like" and args and args[0].requires_grad:
+            # A variational layer's noise would pass for variation, like dropout's.
+            self.noisy = True
+            return result * _FAINT
         if not isinstance(result, _RESULTS) or isinstance(result, torch.Size):
             return result
         operands = tensors_in([*args, *kwargs.values()])
@@ -129,10 +134,8 @@ class Recorder(Interceptor):
 
     def leave(self, name: str, module: nn.Module, output: Any) -> None:
         """Record a module's output, unless a call inside it already stands for it."""
-        known = self._untouched is not None and self._untouched() is output
-        childless = self._last_entered == name
         try:
-            if not known or (childless and self.calls[-1].module != name):
+            if self._untouched is None or self._untouched() is not output:
                 unwatched(self._record_output, name, type(module).__name__, output)
         except RuntimeError:
             self.unmeasured.add(name)
@@ -143,7 +146,7 @@ class Recorder(Interceptor):
     ) -> Tensor:
         # Forward, the noise would pass for variation across examples. Backward it
         # stays, at unit gain, because it is what parts identical units.
-        self.dropout |= rate > 0
+        self.noisy = True
         result = dropout(signal, rate) * math.sqrt(1 - rate)
         result.detach().copy_(signal.detach())
         return result
