@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from statistics import median
 
 import torch
 import transformers
@@ -12,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.timing import seconds
 from benchmarks.zoo import architectures as zoo
+from benchmarks.zoo.cases import CASES
 from benchmarks.zoo.wired import modulated
 from initlab import diagnose
 from initlab.guards import tensors_in
@@ -72,6 +74,23 @@ def peak_bytes(run: Callable[[], object], model: nn.Module) -> int:
     return held + int(max(accumulate(change for _, change in changes)))
 
 
+def tiny_models() -> str:
+    """Summarize the zoo's main set, in which calls cost more than their arithmetic."""
+    passes, ratios = [], {}
+    for case in CASES:
+        model, (x, _) = case.build(0).train(), case.task.draw()
+        runs = partial(plain_pass, model, x), partial(diagnose, model, x)
+        plain, ours = seconds(*runs, at_least=0.2)
+        passes.append(plain)
+        ratios[case.name] = ours / plain
+    worst = max(ratios, key=ratios.__getitem__)
+    return (
+        f"On {len(ratios)} tiny models (median pass {1e3 * median(passes):.1f} ms) the "
+        f"median ratio is {median(ratios.values()):.1f}. It is above 5 on "
+        f"{sum(r > 5 for r in ratios.values())}, and {ratios[worst]:.1f} on '{worst}'."
+    )
+
+
 def main() -> None:
     torch.set_num_threads(1)  # So that processor time is the time that one waits.
     torch.manual_seed(0)
@@ -92,6 +111,7 @@ def main() -> None:
         )
     growth = spent["MLP, 500 layers"] / spent["MLP, 50 layers"]
     print(f"\nTen times the depth takes {growth:.1f} times as long.")
+    print(tiny_models())
 
 
 if __name__ == "__main__":

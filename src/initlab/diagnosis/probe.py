@@ -184,8 +184,10 @@ def _depths(roots: Iterable[object], counted: Collection[object]) -> dict[object
         node, depth = pending.popleft()
         if node is not None and node not in depths:
             depths[node] = depth
-            step = node in counted
-            # Free steps go to the front, so that nodes are met in order of depth.
-            extend = pending.extend if step else pending.extendleft
-            extend([(parent, depth + step) for parent, _ in node.next_functions])
+            for parent, _ in node.next_functions:
+                # Free steps go to the front, so that nodes are met in order of depth.
+                if node in counted:
+                    pending.append((parent, depth + 1))
+                else:
+                    pending.appendleft((parent, depth))
     return depths

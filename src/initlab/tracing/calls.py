@@ -1,6 +1,7 @@
 """The record of one call, and what torch's functions do to a signal."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -73,9 +74,9 @@ class Call:
         """The variation across examples, or the whole size if that is unknown."""
         return self.size.rms if self.size.variation is None else self.size.variation
 
-    def receive(self, gradient: Tensor | None) -> None:
-        """Take in the gradient of one of the call's results."""
-        if gradient is None:
+    def receive(self, index: int, gradients: Sequence[Tensor | None]) -> None:
+        """Take in the gradient of a result, from among those that reach its node."""
+        if (gradient := gradients[index]) is None:
             return
         self.gradient = math.hypot(self.gradient or 0.0, norm(gradient))
         if self.units is not None and self.unit_gradients is None:

@@ -221,7 +221,7 @@ class Recorder(Interceptor):
             # Never on a leaf: it would outlive the pass, and the hook with it.
             if (node := tensor.grad_fn) is not None:
                 call.node = call.node or node
-                tensor.register_hook(call.receive)
+                node.register_prehook(partial(call.receive, tensor.output_nr))
 
     def _call_behind(self, tensor: Tensor) -> Call | None:
         if id(tensor) not in self._measured:

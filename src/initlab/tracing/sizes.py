@@ -53,12 +53,12 @@ def _norm(values: Tensor) -> float:
         plain = math.sqrt(flat.dot(flat).item())
     else:
         plain = torch.linalg.vector_norm(values).item()
-    if 1e-12 < plain < 1e18 or count == 0:
+    if 1e-12 < plain < 1e18 or not values.count_nonzero():
         return plain
     # The squares may have underflowed or overflowed although the entries did not.
     low, high = values.aminmax()
     largest = max(-low.item(), high.item())
-    if largest == 0 or not math.isfinite(largest):
+    if not math.isfinite(largest):
         return abs(largest)
     return largest * float(torch.linalg.vector_norm(values / largest))
 
