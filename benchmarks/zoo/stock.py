@@ -51,7 +51,7 @@ def shrunk(builder: Any, family: str) -> nn.Module | None:
     return model
 
 
-def models() -> Iterator[tuple[str, nn.Module, dict[str, torch.Tensor]]]:
+def models() -> Iterator[tuple[str, nn.Module, dict[str, Any]]]:
     """Yield each model that can be shrunk and then runs, with a batch for it."""
     tokens = torch.randint(5, 200, (4, 16), generator=torch.manual_seed(0))
     for kind, (builder, families) in KINDS.items():

@@ -41,7 +41,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     generators are left as they were.
 
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
-      cuts off, normalization layers, and fused recurrent layers such as ``nn.LSTM``.
+      weight or gain cuts off, normalization layers, and fused recurrent layers
+      such as ``nn.LSTM``.
     * A **parametrized** weight is rescaled through a parameter that it is
       proportional to, such as weight norm's length. Spectral norm has none.
     * A **reused** layer is calibrated at its first call. If a later call's variance

@@ -34,7 +34,8 @@ def diagnose(
         model: Any module, on any device.
         *args: A batch of real examples, along the first axis. A few dozen are enough.
         loss: Maps the model's output to a scalar. Without it, every floating-point
-            output is given a standard normal gradient.
+            output is given a standard normal gradient. Pass it for a regression,
+            where large outputs do more harm than under cross-entropy.
         **kwargs: Further arguments for the model.
 
     Returns:

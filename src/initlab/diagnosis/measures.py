@@ -10,6 +10,7 @@ from initlab.tracing.calls import GAINS
 SINGLE_EXAMPLE_SLACK = 30.0
 # With no output bias to limit it, the learning rate can make up for a weak path.
 FROZEN_HEAD_SLACK = 100.0
+NORM_EPSILON = 1e-5  # What torch's normalization layers add to a variance.
 
 
 def leverage(evidence: Evidence) -> float | None:
@@ -36,15 +37,19 @@ def leverage(evidence: Evidence) -> float | None:
         size = call.source.rms if call.source and not call.centred else variation
         useful = max(useful, reach * variation)
         whole = max(whole, reach * size, _pull_of_bias(call, evidence))
-    for call in trained:
-        # A gain that starts small, as in LayerScale, can open a path by itself.
-        if call.source and call.source.variation and evidence.varied:
-            if call.operation in GAINS:
-                useful = max(useful, (call.gradient or 0.0) * call.source.variation)
-            elif call in start.opened and not call.fan_in:  # A normalization's gain.
-                normalized = call.source.variation / math.hypot(call.source.rms, 3e-3)
-                useful = max(useful, (call.gradient or 0.0) * normalized)
+    if evidence.varied:
+        useful = max(useful, *(_pull_of_gain(call, start) for call in trained))
     return min(1.0, useful / whole)
+
+
+def _pull_of_gain(call: Call, run: Pass) -> float:
+    """A gain that starts small, as in LayerScale, can open a path by itself."""
+    if call.source is None or not call.source.variation or not call.gradient:
+        return 0.0
+    pull = call.gradient * call.source.variation
+    if call in run.opened and call.operation.endswith("norm"):
+        return pull / math.hypot(call.source.rms, NORM_EPSILON**0.5)
+    return pull if call.operation in GAINS else 0.0
 
 
 def _pull_of_bias(call: Call, evidence: Evidence) -> float:

@@ -1,8 +1,7 @@
 """One forward and backward pass, as training would make it."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.graph import crossings
 from initlab.diagnosis.outputs import degree, only_masked, peak
 from initlab.guards import Parts, tensors_in, uncompiled
 from initlab.snapshots import borrowed
@@ -45,8 +45,7 @@ class Probe:
 
     def watch(self, wanted: dict[str, Tensor]) -> tuple[Pass, dict[str, Tensor]]:
         """Run a recorded pass; return it, and the gradients that are not zero."""
-        zeros = {name for name, size in self.norms.items() if size == 0}
-        recorder = Recorder(self.parts, zeros)
+        recorder = Recorder(self.parts, [n for n, v in self.norms.items() if v == 0])
         with self._forward(recorder.watching()) as output:
             tensors = _float_tensors(output)
             outputs = recorder.watch_outputs(tensors)
@@ -68,20 +67,19 @@ class Probe:
         scores = [t for t, _ in used] if self.loss is not None else scores
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]
-        depths = _depths(roots, {call.node for call in products})
-        unreached, severed = set(), {}
+        unreached: set[Call] = set()
         if None in sizes.values():
-            reached = _depths([tensor.grad_fn for tensor in tensors] + roots, ())
-            unreached = {call for call in calls if call.node not in reached}
-            severed = _depths(recorder.severed, ())
-        crossings = _depths(roots, {call.node for call in opened}) if opened else {}
+            every_root = [tensor.grad_fn for tensor in tensors] + roots
+            unreached = {*calls} - crossings(every_root, calls).keys()
+        severed = crossings(recorder.severed, unreached) if unreached else {}
+        behind_zeros = crossings(roots, calls, opened) if opened else {}
         run = Pass(
             calls=calls,
-            depths={c: depths[c.node] for c in products if c.node in depths},
+            depths=crossings(roots, products, products),
             unreached=unreached,
-            detached={c for c in unreached if c.node is None or c.node in severed},
+            detached={call for call in unreached if call in severed or not call.node},
             opened=opened,
-            hidden={call for call in calls if crossings.get(call.node)},
+            hidden={call for call, zeros in behind_zeros.items() if zeros},
             outputs=outputs,
             peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
             degree=degree(ends[0], used),
@@ -92,9 +90,7 @@ class Probe:
         )
         for call in [*calls, *outputs]:
             call.node = None  # Node and hook refer to each other, and would never go.
-        return run, {
-            name: g for name, g in found.items() if g is not None and sizes[name]
-        }
+        return run, {n: g for n, g in found.items() if g is not None and sizes[n]}
 
     @contextmanager
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
@@ -150,9 +146,8 @@ def _zeros_opened(recorder: Recorder) -> Iterator[dict[Call, float]]:
     for call, zero in recorder.blockers.items():
         if zero.requires_grad and 0 not in zero.stride() and not clones:
             opened[call] = max(OPENING, torch.finfo(zero.dtype).tiny ** 0.5)
-            filled.append(
-                zero.data.normal_(0, opened[call] / (call.fan_in or 1) ** 0.5)
-            )
+            std = opened[call] / math.sqrt(call.fan_in or 1)
+            filled.append(zero.data.normal_(0, std))
     yield opened
     for values in filled:
         values.zero_()
@@ -174,20 +169,3 @@ def _random_projection(end: Tensor) -> Tensor:
     if end.dtype == torch.float16:
         gradient /= 16
     return (end * gradient).sum().real
-
-
-def _depths(roots: Iterable[object], counted: Collection[object]) -> dict[object, int]:
-    """Map each node behind ``roots`` to the fewest ``counted`` nodes in between."""
-    depths: dict[object, int] = {}
-    pending: deque[tuple[Any, int]] = deque((root, 0) for root in roots)
-    while pending:
-        node, depth = pending.popleft()
-        if node is not None and node not in depths:
-            depths[node] = depth
-            for parent, _ in node.next_functions:
-                # Free steps go to the front, so that nodes are met in order of depth.
-                if node in counted:
-                    pending.append((parent, depth + 1))
-                else:
-                    pending.appendleft((parent, depth))
-    return depths

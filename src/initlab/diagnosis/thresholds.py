@@ -30,7 +30,8 @@ SATURATION = Limits(0.5, 0.9)
 # The same for softmax and an LSTM's gates, which choose what gets a gradient at all.
 GATE_SATURATION = Limits(0.5, 0.6)
 
-# A size within this factor of one is ordinary.
+# A size within this factor of one is ordinary. Under a squared error, outputs that
+# vary by more are an error.
 ORDINARY = 10.0
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
