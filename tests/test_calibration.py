@@ -142,9 +142,11 @@ def test_convolutions_with_large_biases(make, shape):
 def test_a_bias_that_leaves_no_room_is_reported():
     model, x = mlp([8, 8, 4]), torch.randn(32, 8)
     model[2].bias.data = torch.tensor([-5.0, 0, 0, 5])
-    before = state(model)
-    assert "bias" in reasons(calibrate_(model, x))["2.weight"]
-    assert moved(model, before) == {"0.weight"}
+    model[2].weight.data *= 100
+    result = calibrate_(model, x)
+    assert result.passes == 2 and "bias alone" in result.changed[1].note
+    assert (model(x) - model[2].bias).var().item() == pytest.approx(1, abs=2e-3)
+    assert "bias alone" in reasons(calibrate_(model, x))["2.weight"]
 
 
 def test_embeddings_keep_their_padding_row():

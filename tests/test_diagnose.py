@@ -174,14 +174,17 @@ def test_dropout_noise_does_not_pass_for_signal(x):
     assert summary(diagnose(model, x)) == [("error", "vanishing")]
 
 
-@pytest.mark.parametrize(("init", "ok"), [(None, True), (normal(0.001), False)])
-def test_a_variational_layers_noise_does_not_pass_for_signal(x, init, ok):
+@pytest.mark.parametrize(
+    ("init", "kinds"),
+    [(None, []), (normal(0.001), ["vanishing"]), (normal(0.35), ["exploding"])],
+)
+def test_a_variational_layers_noise_has_its_size_but_no_variation(x, init, kinds):
     def run(m, x):
         mean, log_std = m.mean(x), m.log_std(x)
         return m.head(mean + log_std.exp() * torch.randn_like(log_std))
 
     model = Net(run, mean=plain(3, init), log_std=plain(3, init), head=nn.Linear(10, 3))
-    assert summary(diagnose(model, x)) == ([] if ok else [("error", "vanishing")])
+    assert summary(diagnose(model, x)) == [("error", kind) for kind in kinds]
 
 
 @pytest.mark.parametrize("pick", [slice(1), 0])
@@ -266,6 +269,8 @@ def test_no_evidence_is_never_ok(x):
         (torch.jit.script(plain(2)), x),
     ]:
         assert summary(diagnose(model, batch)) == [("error", "no-evidence")]
+    normed = plain(2).append(nn.LayerNorm(10))
+    assert summary(diagnose(normed, x, loss=torch.sum)) == [("error", "no-evidence")]
     unused = Net(lambda m, x: 2 * x, body=plain(2))
     assert summary(diagnose(unused, x)) == [("error", "no-gradient")]
 
@@ -288,6 +293,9 @@ def test_a_stored_nan_is_named(x):
     model = Net(lambda m, x: m.body(x * m.gain), body=plain(2))
     model.register_buffer("gain", torch.tensor(math.nan))
     assert "gain holds nan" in diagnose(model, x).findings[0].message
+    unused_in_training = batch_normed(2)
+    unused_in_training[1][0].running_var[0] = math.nan
+    assert "running_var holds nan" in str(diagnose(unused_in_training, x))
     x[3, 5] = math.nan
     assert "batch holds nan" in diagnose(plain(2), x).findings[0].message
 
@@ -325,6 +333,12 @@ def test_a_short_memory_is_a_warning_in_fused_and_unrolled_form(x):
     for model in [Recurrent(nn.LSTM), Net(unrolled, cell=nn.LSTMCell(8, 32))]:
         assert summary(diagnose(model, sequences)) == [("warning", "vanishing")]
         assert diagnose(model, sequences[:, :8]).findings == ()
+
+
+def test_a_time_major_layout_is_reported_as_unseen(x):
+    for batch_first in (True, False):
+        report = diagnose(nn.GRU(8, 8, batch_first=batch_first), x.view(32, 8, 8))
+        assert any("time is the first" in note for note in report.unseen) != batch_first
 
 
 def test_to_dict_is_strict_json_even_with_nan(x):

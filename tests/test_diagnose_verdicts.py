@@ -86,6 +86,32 @@ def test_a_function_of_a_zero_wakes_only_if_it_has_a_slope(x, gate, wakes):
     assert summary(diagnose(model, x)) == ([] if wakes else [("error", "no-gradient")])
 
 
+@pytest.mark.parametrize("layer", [0, 2, 6])
+def test_a_dead_relu_is_named_where_it_dies(x, layer):
+    model = plain(6)
+    nn.init.constant_(model[layer].bias, -30)
+    (finding,) = diagnose(model, x).findings
+    assert (finding.kind, finding.module) == ("no-gradient", str(layer + 1))
+
+
+def test_one_output_that_cannot_see_the_input_is_an_error(x):
+    def run(m, x):
+        code = m.encoder(x)
+        return m.out(m.decoder(code).relu()), code
+
+    decoder = refill(nn.Linear(10, 16), {"bias": constant(-30)})
+    model = Net(run, encoder=plain(4), decoder=decoder, out=nn.Linear(16, 64))
+    (finding,) = diagnose(model, x).findings
+    assert (finding.severity, finding.module) == ("error", "decoder")
+
+
+def test_a_zero_head_does_not_change_the_verdict_on_the_body(x):
+    stem = refill(nn.Linear(64, 64), {"weight": normal(1e-4)})
+    model = nn.Sequential(stem, nn.LayerNorm(64), nn.Linear(64, 10))
+    assert diagnose(model, x).ok and diagnose(zeroed(model, "2.weight"), x).ok
+    assert not diagnose(zeroed(plain(14, None), "26.weight"), x).ok
+
+
 def test_a_frozen_zero_is_named(x):
     model = zeroed(plain(3), "2.weight")
     model[2].requires_grad_(False)
@@ -119,6 +145,13 @@ def test_clones_are_found_when_the_weight_multiplies_from_the_left(x):
     assert summary(diagnose(model, x)) == [("error", "symmetric")]
 
 
+def test_constant_tables_in_a_dot_product_are_clones(x):
+    tables = {name: matrices(nn.Embedding(20, 16), constant(0.1)) for name in "ab"}
+    model = Net(lambda m, t: (m.a(t[:, 0]) * m.b(t[:, 1])).sum(-1), **tables)
+    report = diagnose(model, torch.randint(20, (32, 2)))
+    assert summary(report) == [("error", "symmetric")]
+
+
 def test_copied_tables_are_found_behind_a_padding_row(x):
     tables = {name: nn.Embedding(20, 32, padding_idx=0) for name in "ab"}
     tables["b"].load_state_dict(tables["a"].state_dict())
@@ -133,6 +166,32 @@ def test_inputs_that_hardly_vary_are_an_error_unless_a_batch_norm_mends_them(x, 
     for model in [plain(8), plain(6, zoo.lecun, nn.Tanh), plain(5, he, layer_normed)]:
         assert summary(diagnose(model, change(x))) == [("error", "input-scale")]
     report = diagnose(zoo.batch_normed(5), change(x))
+    assert summary(report) == [("warning", "input-scale")]
+
+
+def test_a_raw_second_argument_is_blamed_on_the_data(x):
+    model = Net(lambda m, x, y: m.one(x) + m.two(y), one=plain(2), two=plain(2))
+    (finding,) = diagnose(model, x, 255 * x).findings
+    assert (finding.kind, finding.module) == ("input-scale", "two.0")
+
+
+def test_a_small_class_token_beside_large_ones_is_not_chaos(x):
+    def run(m, x):
+        tokens = torch.cat([m.token.expand(len(x), 1, 16), m.embed(x)], 1) + m.places
+        return m.head(m.norm(m.block(tokens)[:, 0]))
+
+    model = Net(
+        run,
+        token=nn.Parameter(torch.randn(16) / 50),
+        places=nn.Parameter(torch.randn(9, 16) / 50),
+        embed=nn.Linear(8, 16),
+        block=nn.TransformerEncoderLayer(
+            16, 2, 32, 0, batch_first=True, norm_first=True
+        ),
+        norm=nn.LayerNorm(16),
+        head=nn.Linear(16, 10),
+    )
+    report = diagnose(model, 255 * x.view(32, 8, 8))
     assert summary(report) == [("warning", "input-scale")]
 
 

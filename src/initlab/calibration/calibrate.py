@@ -11,7 +11,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.result import Calibration, CalibrationError, Change, Skip
 from initlab.calibration.sharing import Sharing
-from initlab.calibration.sweep import Layer, Sweep
+from initlab.calibration.sweep import CROWDED, Layer, Sweep
 from initlab.guards import (
     Parts,
     check_batch,
@@ -43,6 +43,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
       weight or gain cuts off, normalization layers, and fused recurrent layers
       such as ``nn.LSTM``.
+    * If a **bias** alone has a variance of one or more, the product is given unit
+      variance by itself, and the change says so.
     * A **parametrized** weight is rescaled through a parameter that it is
       proportional to, such as weight norm's length. Spectral norm has none.
     * A **reused** layer is calibrated at its first call. If a later call's variance
@@ -172,7 +174,9 @@ def _account(
         listed.add(parameter.data_ptr())
         part = "" if parameter is layer.handle else "one slice of the parameter"
         if key in factors:
-            note = "; ".join(filter(None, [part, sharing.note(key, layer)]))
+            note = "; ".join(
+                filter(None, [part, CROWDED * layer.crowded, sharing.note(key, layer)])
+            )
             variances = tuple(layer.variances) if key in sweep.layers else ()
             changed.append(Change(layer.name, factors[key], variances, note))
         else:

@@ -24,6 +24,7 @@ ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
 FIXED = "its layer's weight is not proportional to it, as under spectral norm"
 INDIRECT = "its layer is scaled through another parameter"
+CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 AT_TARGET = "its output already has unit variance"
 
 
@@ -39,6 +40,7 @@ class Layer:
         variances: The output's variance at each call since the factor was settled.
         lookups: For each of those calls, whether it was an embedding lookup.
         reason: Why no factor has been settled, if none has.
+        crowded: Whether its bias leaves no room, so the product alone is scaled.
     """
 
     handle: Tensor
@@ -48,6 +50,7 @@ class Layer:
     variances: list[float] = field(default_factory=list)
     lookups: list[bool] = field(default_factory=list)
     reason: str = STARVED
+    crowded: bool = False
 
 
 class _Latest(NamedTuple):
@@ -167,7 +170,8 @@ class Sweep(Interceptor):
         factor = self._solve(layer, product, share, rest)
         if factor is None:
             return product.output(1)
-        if self._first and abs(factor**2 - 1) < _tolerance(product.weight.dtype) / 2:
+        slack = _tolerance(product.weight.dtype) / (2 if self._first else 1)
+        if (self._first or layer.crowded) and abs(factor**2 - 1) < slack:
             result = product.output(1)
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
@@ -194,7 +198,8 @@ class Sweep(Interceptor):
             self.first_starved = self.first_starved or layer.name
             layer.reason = STARVED
         elif factor == 0:
-            layer.reason = "its bias alone has a variance of one or more"
+            layer.crowded = True
+            return unit_factor(share, None)
         else:
             return factor
         return None
@@ -207,7 +212,7 @@ class Sweep(Interceptor):
     ) -> Tensor:
         if not math.isfinite(measured):
             raise _not_finite(layer.name, product)
-        layer.reason = AT_TARGET
+        layer.reason = CROWDED if layer.crowded else AT_TARGET
         layer.variances.append(measured)
         layer.lookups.append(product.is_lookup)
         return result

@@ -24,7 +24,7 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
     if share is None or share >= LEVERAGE.warning:
         return None
     products = start.products
-    entering = products[0].source.rms if products[0].source else products[0].size.rms
+    entering = products[0].source.rms if products[0].source else 1.0
     first = products[-1]
     for call in reversed(products):
         if call.spread > entering / ORDINARY:
@@ -80,7 +80,7 @@ def forgetting(run: Pass) -> Finding | None:
     histories = [(call, call.steps) for call in run.calls if call.steps]
     reuses = defaultdict(list)
     for call in run.products:
-        if call.gradient is not None:
+        if call.gradient is not None and call.source:  # A table has no memory.
             reuses[call.weights].append(call)
     histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in reuses.values()]
     for call, steps in histories:

@@ -117,15 +117,15 @@ def saturation(run: Pass) -> Finding | None:
     flat = [call for call in passed if call.saturated > limits(call).warning]
     if not flat:
         return None
-    stuck = [c for c in flat if c.saturated > limits(c).error and not _held_by_bias(c)]
+    stuck = [c for c in flat if c.saturated > limits(c).error and not _is_held(c)]
     first = flat[0]
     message = (
         f"{first.saturated:.0%} of the outputs of {first.operation} lie where it is "
         f"flat ({count(len(flat), 'call')} affected)."
     )
     fix = "draw the weights that feed it with variance 1 / fan_in."
-    if _held_by_bias(first):
-        fix = "move the bias before it toward zero, unless it is a gate held so."
+    if _is_held(first):
+        fix = "shrink the weights or the bias before it, unless it is a shut gate."
     chapter = GATES.get(first.operation, "layer-scale")
     # One attention or recurrent call stands for many: it acts at every position.
     mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
@@ -136,7 +136,7 @@ def saturation(run: Pass) -> Finding | None:
     )
 
 
-def _held_by_bias(call: Call) -> bool:
+def _is_held(call: Call) -> bool:
     """Say whether a flat function gives every example about the same result."""
     full_size = call.size.rms if call.operation in GATES else max(call.size.rms, 0.5)
     return call.spread <= full_size / 4

@@ -1,10 +1,12 @@
 """The numbers on which verdicts about scale rest."""
 
 import math
+from itertools import pairwise
 
 from initlab.diagnosis.evidence import Evidence, Pass
+from initlab.diagnosis.thresholds import NEGLIGIBLE
 from initlab.tracing import Call
-from initlab.tracing.calls import GAINS
+from initlab.tracing.calls import ACTIVATIONS, GAINS
 
 # One example shows variation only through the gradient, which pooling dilutes.
 SINGLE_EXAMPLE_SLACK = 30.0
@@ -31,8 +33,11 @@ def leverage(evidence: Evidence) -> float | None:
         return None
     trained_head = any(head in products for head in start.heads)
     useful, whole = 0.0, at_head * (1.0 if trained_head else 1 / FROZEN_HEAD_SLACK)
+    # A zero head soon grows, so the body is judged as under an ordinary one.
+    opening = min(start.opened.get(head, 1.0) for head in start.heads)
     for call in products:
         reach = (call.gradient or 0.0) * math.sqrt(call.fan_in)
+        reach /= opening if call in start.hidden else 1.0
         variation = _variation(call, products[0], evidence.varied)
         size = call.source.rms if call.source and not call.centred else variation
         useful = max(useful, reach * variation)
@@ -79,9 +84,19 @@ def amplifications(run: Pass) -> list[tuple[Call, float]]:
     down, so a norm or a small embedding does not pass for an explosion.
     """
     at_heads = [(call.gradient or 0.0) * _size(call, run) for call in run.heads]
-    at_end = max([*at_heads, *map(_sensitivity, run.outputs)], default=0.0)
-    signals = (call for call in run.calls if at_end and math.isfinite(call.size.rms))
-    return [(call, _sensitivity(call) / at_end) for call in signals]
+    # A head's result can cancel to nothing, so what enters it counts as well.
+    heads = set(run.heads)
+    ends = [a for a, b in pairwise(run.calls) if b in heads and not a.fan_in]
+    at_end = max([*at_heads, *map(_sensitivity, run.outputs + ends[-1:])], default=0.0)
+    # Not a residual stream, in which a small class token can hold all the gradient.
+    layers = (c for c in run.calls if _is_layer(c))
+    return [(call, _sensitivity(call) / at_end) for call in layers if at_end]
+
+
+def _is_layer(call: Call) -> bool:
+    return (
+        bool(call.fan_in) or call.operation in ACTIVATIONS or "norm" in call.operation
+    )
 
 
 def _size(call: Call, run: Pass) -> float:
@@ -103,6 +118,15 @@ def squared_error(run: Pass, head: Call) -> bool:
         return run.degree > 1.5
     # One number or an image, and not a score for each class.
     return head.shape[-1:] == (1,) or head.operation.startswith("conv")
+
+
+def loss_is_flat(run: Pass) -> bool:
+    """Say whether only rounding error comes back through a final normalization."""
+    if len(run.calls) < 2 or not run.calls[-1].operation.endswith(("norm", "softmax")):
+        return False
+    *earlier, last = run.calls
+    arrived = max((call.gradient or 0.0) * max(1, call.spread) for call in earlier)
+    return arrived < NEGLIGIBLE * (last.gradient or 0.0) and not run.opened
 
 
 def depth(run: Pass) -> int:

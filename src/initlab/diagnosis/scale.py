@@ -10,16 +10,20 @@ from initlab.diagnosis.thresholds import (
     LEVERAGE_OF_DATA,
     ORDINARY,
 )
+from initlab.tracing import Call, measurable, size_of
 
 
 def scale_findings(evidence: Evidence) -> list[Finding]:
     """Return the cause that explains the worst symptom, and any lesser second cause."""
     start = evidence.start
+    if not start.products:
+        return [*filter(None, [growing.saturation(start)])]
     saturated, chaos = growing.saturation(start), growing.chaos(evidence.woken)
     if saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
         saturated = replace(saturated, severity="error")
-    share, bad_input = measures.leverage(evidence), _input_scale(start)
-    if bad_input and share is not None and _starved_by_input(share, start):
+    share, entry = measures.leverage(evidence), _entry(evidence)
+    bad_input = _input_scale(entry)
+    if bad_input and share is not None and _starved_by_input(share, entry):
         message = (
             f"{bad_input.message} That leaves the layers a leverage of only "
             f"{share:.2g} on the differences between examples."
@@ -33,16 +37,30 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
         )
         return [lesser] if lesser else []
     worst = max(symptoms, key=lambda finding: finding.severity == "error")
-    if bad_input and worst is not faint and _inflated_by_input(worst, start):
+    if bad_input and worst is not faint and _inflated_by_input(worst, entry, start):
         message = f"{bad_input.message} {worst.message}"
         return [replace(bad_input, severity=worst.severity, message=message)]
     return [worst, *filter(None, [bad_input])]
 
 
-def _input_scale(run: Pass) -> Finding | None:
-    # What the first weight receives, since a model may standardize for itself.
-    first = next(iter(run.products), None)
-    if first is None or first.source is None:
+def _entry(evidence: Evidence) -> Call:
+    """Return the layer that a raw argument reaches first, or else the first of all."""
+    products = evidence.start.products
+    for call in evidence.start.calls:
+        if call.fan_in and call.source and call.source.rms > ORDINARY:
+            sizes = (size_of(t).rms for t in evidence.inputs if measurable(t))
+            raw = any(
+                0.1 < size / call.source.rms < 10 for size in sizes if size > ORDINARY
+            )
+            return call if raw else products[0]
+        if call.weights and call.size.rms > ORDINARY:
+            break  # From here on, the weights may be to blame.
+    return products[0]
+
+
+def _input_scale(first: Call) -> Finding | None:
+    # What the weight receives, since a model may standardize for itself.
+    if first.source is None:
         return None
     rms, variation = first.source
     variation = variation or rms
@@ -59,18 +77,19 @@ def _input_scale(run: Pass) -> Finding | None:
     )
 
 
-def _starved_by_input(share: float, run: Pass) -> bool:
+def _starved_by_input(share: float, entry: Call) -> bool:
     """Say whether leverage is low, and would not be if the input were standardized."""
-    source = run.products[0].source
+    source = entry.source
     usable = (source.variation or source.rms) / max(1.0, source.rms) if source else 1
     mended = usable < 1 / ORDINARY and share > LEVERAGE.error * usable
     return share < LEVERAGE_OF_DATA and mended
 
 
-def _inflated_by_input(symptom: Finding, run: Pass) -> bool:
+def _inflated_by_input(symptom: Finding, entry: Call, run: Pass) -> bool:
     """Say whether the symptom would be mild if the input were standardized."""
-    source, last = run.products[0].source, run.products[-1].source
+    source, last = entry.source, run.products[-1].source
     if source is None or last is None or source.rms <= ORDINARY:
         return False
     carried = ORDINARY > last.rms / source.rms > 1 / source.rms
-    return carried or symptom.kind == "saturation"
+    starts_there = symptom.module == entry.module and entry.size.rms < 3 * source.rms
+    return carried or starts_there or symptom.kind == "saturation"

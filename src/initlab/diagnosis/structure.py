@@ -1,10 +1,11 @@
 """Faults that no rescaling repairs: bad numbers and dead weights."""
 
 import math
+from itertools import pairwise
 
 from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding, count, owner, severity_of
+from initlab.diagnosis.report import Finding, count, owner, place, severity_of
 from initlab.tracing import Call, measurable, norm
 
 
@@ -21,7 +22,7 @@ def non_finite(evidence: Evidence) -> Finding | None:
     failed = bool(gradients) or not start.finite
     for name, tensor in (evidence.parameters | evidence.buffers).items():
         # An infinite entry may be a mask, so it counts only if the pass failed.
-        size = evidence.norms.get(name) or (norm(tensor) if failed else 0.0)
+        size = evidence.norms[name] if name in evidence.norms else norm(tensor)
         if math.isnan(size) or (failed and math.isinf(size) and name in evidence.norms):
             fix = f"initialize {name}; after to_empty, every tensor needs filling."
             return found(owner(name), size, f"{name} holds {size}.", fix)
@@ -89,12 +90,19 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
             message = f"{tally} The cause: {zero} is {state}."
             fix = f"start {zero} away from zero: at random, or at one if a gain."
             return _found(call.module, trainable or most, message, fix, "zero-init")
-    # A zero result that a gradient has since woken is not the cause.
-    for call in woken.calls[woken.calls.index(first) :]:
-        if call.size.rms == 0 and call.gradient and call not in woken.opened:
-            message = f"{tally} The result of {call.operation} is zero throughout."
+    for before, call in pairwise(woken.calls):
+        moved = any(woken.gradients.get(name) for name in call.weights)
+        if call.size.rms == 0 < before.size.rms and not moved:
+            message = (
+                f"{tally} The result of {call.operation} after {place(before.module)} "
+                "is zero throughout."
+            )
             fix = "start the biases before it at zero and the weights with mean zero."
-            return _found(call.module, most, message, fix, "zero-init")
+            # A function has no module of its own, so name the layer that feeds it.
+            inside = not call.module or before.module.startswith(f"{call.module}.")
+            module = before.module if inside else call.module
+            blind = any(h.source and h.source.variation == 0 for h in woken.heads)
+            return _found(module, most or blind, message, fix, "zero-init")
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
     return _found(first.module, fatal, tally, fix, "zero-init")

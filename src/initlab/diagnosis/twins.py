@@ -28,7 +28,13 @@ def _clones(evidence: Evidence) -> Finding | None:
     woken = evidence.woken
     tied = []
     for call in woken.calls:
-        if call.units is None or call.unit_gradients is None or call in woken.heads:
+        if call.units is None or call.unit_gradients is None:
+            continue
+        # Outputs may be alike. A table's columns are hidden if a product sums them.
+        summed = call.fan_in == 1 and all(
+            o.shape[-1:] != call.shape[-1:] for o in woken.outputs
+        )
+        if call in woken.heads and not summed:
             continue
         if any(woken.gradients.get(name) for name in call.weights):
             units, distinct = _count_units(call.units, call.unit_gradients)

@@ -72,6 +72,11 @@ def _missing_evidence(evidence: Evidence) -> Finding | None:
         message = "No trainable parameter gets a gradient from the output."
         fix = "remove the detach, no_grad or flat function that comes before the loss."
         return Finding("no-gradient", "error", "", message, 0, 1, fix, "pitfalls")
+    if measures.loss_is_flat(evidence.start):
+        message = "The loss hardly depends on the layers: their gradient is rounding."
+        return _no_evidence(
+            message, "pass the real loss; a normalized sum is constant."
+        )
     if not any(call.weights and call.gradient for call in evidence.woken.calls):
         message = "No use of a weight could be watched."
         return _no_evidence(message, "pass the plain module, before scripting it.")
@@ -104,6 +109,8 @@ def _unseen(evidence: Evidence) -> list[str]:
         notes.append("any weight matrix acting on the data, so scale was not judged.")
     if not evidence.varied:
         notes.append("variation across examples, which takes two different ones.")
+    elif any(call.time_first for call in start.calls):
+        notes.append("variation across examples where time is the first axis.")
     if measures.starved_batch_norm(start):
         notes.append("true batch statistics: a BatchNorm had under 8 values a channel.")
     if (depth := measures.depth(start)) > thresholds.DEEP:

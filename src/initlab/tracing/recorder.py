@@ -17,7 +17,6 @@ from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, size_of
 
 _RESULTS = (Tensor, tuple)
-_FAINT = 1e-3  # Not zero, so that what sets the size of a noise still gets a gradient.
 
 
 class Recorder(Interceptor):
@@ -96,7 +95,7 @@ class Recorder(Interceptor):
         if operation == "randn_like" and args and args[0].requires_grad:
             # A variational layer's noise would pass for variation, like dropout's.
             self.noisy = True
-            return result * _FAINT
+            return result[:1].expand_as(result).clone() if result.dim() > 1 else result
         if not isinstance(result, _RESULTS) or isinstance(result, torch.Size):
             return result
         operands = tensors_in([*args, *kwargs.values()])
@@ -165,8 +164,8 @@ class Recorder(Interceptor):
             return None
         call = self._add(operation, results)
         if operation in calls.RECURRENT and args[0].dim() == 3:
-            time_axis = int(args[-1])  # The last argument is batch_first.
-            args[0].register_hook(partial(call.receive_steps, time_axis=time_axis))
+            call.time_first = not args[-1]  # The last argument is batch_first.
+            args[0].register_hook(call.receive_steps)
             self.sequences.append(args[0])
         return call
 
