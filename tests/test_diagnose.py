@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from nets import Net
 from torch import nn
 from torch.nn.functional import cross_entropy, dropout
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from benchmarks.zoo.architectures import (
     RawMatrices,
@@ -156,13 +156,33 @@ def test_the_callers_mode_does_not_matter(x, context):
         assert diagnose(model.eval(), x.clone()) == expected
 
 
-def test_a_checkpointed_model_is_judged_like_a_plain_one(x):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_model_is_judged_like_a_plain_one(x, reentrant):
+    parts = {
+        "stem": nn.Linear(64, 64),
+        "body": plain(4, activation=lambda: nn.Sequential(nn.ReLU(), nn.Dropout(0.1))),
+    }
     model = Net(
-        lambda m, x: checkpoint(m.body, x, use_reentrant=False),
-        body=plain(4, activation=lambda: nn.Sequential(nn.ReLU(), nn.Dropout(0.1))),
+        lambda m, x: checkpoint(m.body, m.stem(x), use_reentrant=reentrant), **parts
     )
     report = diagnose(model, x)
     assert report.ok and all(layer.gradient for layer in report.layers)
+    direct = diagnose(Net(lambda m, x: m.body(m.stem(x)), **parts), x)
+    assert [row.rms for row in report.layers] == [row.rms for row in direct.layers]
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert "apply" not in vars(CheckpointFunction)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_reentrant_checkpoint_on_the_raw_input_cuts_off_its_block(x):
+    model = Net(
+        lambda m, x: m.head(checkpoint(m.body, x, use_reentrant=True)),
+        body=plain(4),
+        head=nn.Linear(10, 3),
+    )
+    assert summary(diagnose(model, x)) == [("error", "no-gradient")]
+    model(x).sum().backward()
+    assert model.body[0].weight.grad is None
 
 
 def test_dropout_noise_does_not_pass_for_signal(x):
@@ -335,10 +355,37 @@ def test_a_short_memory_is_a_warning_in_fused_and_unrolled_form(x):
         assert diagnose(model, sequences[:, :8]).findings == ()
 
 
-def test_a_time_major_layout_is_reported_as_unseen(x):
-    for batch_first in (True, False):
-        report = diagnose(nn.GRU(8, 8, batch_first=batch_first), x.view(32, 8, 8))
-        assert any("time is the first" in note for note in report.unseen) != batch_first
+def sequence_model(mixer, batch_first, turn=False):
+    def run(m, x):
+        h = m.embed(x).tanh()
+        h = h.transpose(0, 1) if turn else h
+        return m.head(m.mix(h, h, h)[0] if mixer == "attention" else m.mix(h)[0])
+
+    torch.manual_seed(1)
+    kind, size = (nn.MultiheadAttention, 2) if mixer == "attention" else (nn.GRU, 16)
+    mix = kind(16, size, batch_first=batch_first)
+    return Net(run, embed=nn.Linear(8, 16), mix=mix, head=nn.Linear(16, 4))
+
+
+@pytest.mark.parametrize("mixer", ["attention", "recurrent"])
+def test_variation_is_across_examples_whichever_axis_holds_them(x, mixer):
+    # These differ far more from step to step than from example to example.
+    batch = torch.randn(8, 8) + x.view(32, 8, 8) / 2
+    reports = [
+        diagnose(sequence_model(mixer, True), batch),
+        diagnose(sequence_model(mixer, False), batch.transpose(0, 1)),
+        diagnose(sequence_model(mixer, False, turn=True), batch),
+    ]
+    expected, *others = ([row.variation for row in r.layers] for r in reports)
+    embedded = sequence_model(mixer, True).embed(batch)
+    assert expected[0] == pytest.approx(embedded.var(0, False).mean().item() ** 0.5)
+    assert others == [pytest.approx(expected, rel=1e-3)] * 2
+
+
+def test_identical_examples_are_no_evidence_when_time_comes_first():
+    batch = torch.randn(8, 1, 8).repeat(1, 8, 1)
+    report = diagnose(sequence_model("recurrent", False), batch)
+    assert summary(report) == [("error", "no-evidence")]
 
 
 def test_to_dict_is_strict_json_even_with_nan(x):

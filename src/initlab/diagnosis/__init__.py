@@ -32,7 +32,8 @@ def diagnose(
 
     Args:
         model: Any module, on any device.
-        *args: A batch of real examples, along the first axis. A few dozen are enough.
+        *args: A batch of real examples. A few dozen are enough. They lie along the
+            first axis, or the second where a layer has ``batch_first=False``.
         loss: Maps the model's output to a scalar. Without it, every floating-point
             output is given a standard normal gradient. Pass it for a regression,
             where large outputs do more harm than under cross-entropy.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from initlab.tracing import Call
 
@@ -28,6 +28,7 @@ class Pass:
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
         noisy: Whether any dropout or sampled noise was left out.
+        time_first: The first two lengths of each sequence that has time first.
     """
 
     calls: list[Call]
@@ -43,6 +44,7 @@ class Pass:
     gradients: dict[str, float | None]
     unmeasured: set[str]
     noisy: bool
+    time_first: set[Size]
 
     @cached_property
     def products(self) -> list[Call]:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings
@@ -87,6 +89,7 @@ class Probe:
             gradients=sizes,
             unmeasured=recorder.unmeasured,
             noisy=recorder.noisy,
+            time_first=recorder.examples.time_first,
         )
         for call in [*calls, *outputs]:
             call.node = None  # Node and hook refer to each other, and would never go.
@@ -96,7 +99,7 @@ class Probe:
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
         torch.clear_autocast_cache()  # It would serve the weights before a trial step.
         with borrowed(self.batch, _private_copy) as (args, kwargs):
-            with watching:
+            with watching, patch.object(CheckpointFunction, "apply", _checkpoint):
                 output = self.parts.modules[""](*args, **kwargs)
             yield output
 
@@ -151,6 +154,14 @@ def _zeros_opened(recorder: Recorder) -> Iterator[dict[Call, float]]:
     yield opened
     for values in filled:
         values.zero_()
+
+
+def _checkpoint(run: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
+    """Stand in for a reentrant checkpoint, which hides its graph and writes .grad."""
+    # Like it, give no gradient to a block whose inputs need none.
+    needed = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=keep_rng)
 
 
 def _private_copy(tensor: Tensor) -> Tensor:

@@ -109,8 +109,6 @@ def _unseen(evidence: Evidence) -> list[str]:
         notes.append("any weight matrix acting on the data, so scale was not judged.")
     if not evidence.varied:
         notes.append("variation across examples, which takes two different ones.")
-    elif any(call.time_first for call in start.calls):
-        notes.append("variation across examples where time is the first axis.")
     if measures.starved_batch_norm(start):
         notes.append("true batch statistics: a BatchNorm had under 8 values a channel.")
     if (depth := measures.depth(start)) > thresholds.DEEP:

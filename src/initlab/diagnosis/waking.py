@@ -47,6 +47,7 @@ def gather(probe: Probe) -> Evidence:
         seen |= {name: norm(gradient) for name, gradient in fresh.items()}
     buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
     woken, inputs = replace(woken, gradients=seen), tensors_in(probe.batch)
+    inputs = [t.transpose(0, 1) if _has_time_first(t, start) else t for t in inputs]
     varied = _varied(inputs)
     return Evidence(start, woken, steps, parameters, buffers, norms, inputs, varied)
 
@@ -65,6 +66,10 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
         rows = len(values) if values.dim() > 1 else values.numel()
         if 1e-30 < (length := norm(gradient)) < math.inf:
             values.sub_(gradient / length, alpha=NUDGE * math.sqrt(rows))
+
+
+def _has_time_first(tensor: Tensor, run: Pass) -> bool:
+    return not tensor.is_nested and tensor.shape[:2] in run.time_first
 
 
 def _varied(inputs: list[Tensor]) -> bool:

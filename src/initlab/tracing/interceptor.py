@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 from torch.overrides import (
     TorchFunctionMode,
@@ -40,6 +40,9 @@ class Interceptor(TorchFunctionMode):
         """Run one torch function, whose name without underscores is ``operation``."""
         raise NotImplementedError
 
+    def attend(self, query: Tensor, key: Tensor) -> None:
+        """Note that multi-head attention is about to run on these, with time first."""
+
     def enter(self, name: str) -> None:
         """Note that a module is about to run."""
 
@@ -71,6 +74,7 @@ class Interceptor(TorchFunctionMode):
         if operation == "get":  # A property, such as .T
             operation = getattr(getattr(func, "__self__", None), "__name__", "")
         elif operation == "multi_head_attention_forward":
+            self.attend(*args[:2])
             with self:  # Step inside, where the projections are.
                 return redispatch_function(func, types, args, kwargs)
         elif func is unwatched:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from initlab.guards import Parts, tensors_in
 from initlab.tracing import calls
 from initlab.tracing.calls import Call
+from initlab.tracing.examples import Examples
 from initlab.tracing.interceptor import Interceptor, unwatched
 from initlab.tracing.saturation import BOUNDED, saturated_share
-from initlab.tracing.sizes import Size, measurable, size_of
+from initlab.tracing.sizes import Size, measurable
 
 _RESULTS = (Tensor, tuple)
 
@@ -31,6 +32,7 @@ class Recorder(Interceptor):
 
     Attributes:
         calls: The calls in execution order. A backward pass adds their gradients.
+        examples: Where the signals keep their examples.
         last_product: The result of the last call that used a weight matrix.
         sequences: The recurrent layers' inputs, whose gradients must be asked for.
         blockers: Each call that multiplied a varying signal by zero, with that zero.
@@ -42,6 +44,7 @@ class Recorder(Interceptor):
     def __init__(self, parts: Parts, zeros: Collection[str]) -> None:
         super().__init__(parts.modules)
         self.calls: list[Call] = []
+        self.examples = Examples(parts.modules.values())
         self.last_product: Tensor | None = None
         self.sequences: list[Tensor] = []
         self.blockers: dict[Call, Tensor] = {}
@@ -65,7 +68,8 @@ class Recorder(Interceptor):
         }
 
     def watch_outputs(self, tensors: list[Tensor]) -> list[Call]:
-        """Measure the model's outputs, apart from its calls."""
+        """Measure the model's outputs, apart from its calls, which ends the pass."""
+        self.examples.settle(self.calls)
         outputs = [Call("", "output", self._size(t), t.shape) for t in tensors]
         for call, tensor in zip(outputs, tensors, strict=True):
             self._await_gradient(call, [tensor])
@@ -85,6 +89,8 @@ class Recorder(Interceptor):
             return self._drop_gradient_only(func, args[0], kwargs["p"])
         if operation in calls.RECURRENT:
             args = (_with_own_gradient(args[0]), *args[1:])
+            if _takes_time_first(args):
+                self.examples.note_time_first(args[0])
         elif operation == "setitem" and not isinstance(args[0], nn.Parameter):
             self._own.pop(id(args[0]), None)  # Data may have been written into it.
         elif operation in ("detach", "data"):
@@ -126,6 +132,11 @@ class Recorder(Interceptor):
                 self.unmeasured.add(self._running[-1])
         return result
 
+    def attend(self, query: Tensor, key: Tensor) -> None:
+        """Learn the layout of attention's inputs."""
+        self.examples.note_time_first(query)
+        self.examples.note_time_first(key)
+
     def enter(self, name: str) -> None:
         """Attribute the following calls to this module."""
         self._running.append(name)
@@ -164,7 +175,7 @@ class Recorder(Interceptor):
             return None
         call = self._add(operation, results)
         if operation in calls.RECURRENT and args[0].dim() == 3:
-            call.time_first = not args[-1]  # The last argument is batch_first.
+            call.time_first = _takes_time_first(args)
             args[0].register_hook(call.receive_steps)
             self.sequences.append(args[0])
         return call
@@ -230,7 +241,7 @@ class Recorder(Interceptor):
 
     def _size(self, tensor: Tensor) -> Size:
         call = self._call_behind(tensor)
-        return call.size if call else size_of(tensor)
+        return call.size if call else self.examples.size_of(tensor)
 
     def _record_output(self, name: str, kind: str, output: Any) -> None:
         results = [t for t in tensors_in(output) if id(t) not in self._own]
@@ -250,6 +261,10 @@ class Recorder(Interceptor):
             return
         if results := [t for t in results if measurable(t)]:
             self._add(kind, results[:1])
+
+
+def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:
+    return not recurrent_args[-1]  # The last argument is batch_first.
 
 
 def _with_own_gradient(tensor: Tensor) -> Tensor:
