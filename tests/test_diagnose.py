@@ -428,3 +428,12 @@ def test_importing_and_diagnosing_load_no_heavy_library():
         "assert not {'matplotlib', 'sklearn', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_positions_flattened_into_the_batch_do_not_count_as_examples(x):
+    batch = torch.randn(8, 8) + x.view(32, 8, 8) / 2
+    parts = {"embed": nn.Linear(8, 16), "head": nn.Linear(16, 4)}
+    whole = Net(lambda m, x: m.head(m.embed(x)), **parts)
+    flat = Net(lambda m, x: m.head(m.embed(x).flatten(0, 1)), **parts)
+    expected = diagnose(whole, batch).layers[1].variation
+    assert diagnose(flat, batch).layers[1].variation == pytest.approx(expected)

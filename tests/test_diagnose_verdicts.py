@@ -317,3 +317,20 @@ def test_a_deep_stack_that_merges_its_examples_gets_a_warning(x):
 def test_a_compiled_model_is_judged_like_a_plain_one(x):
     model = torch.compile(plain(14, None), backend="eager")
     assert summary(diagnose(model, x)) == [("error", "vanishing")]
+
+
+@pytest.mark.parametrize(("zeroed", "dead"), [(16, 0), (32, 32), (48, 32)])
+def test_zero_queries_and_keys_are_found_inside_a_packed_matrix(zeroed, dead):
+    torch.manual_seed(0)
+    block = nn.TransformerEncoderLayer(16, 2, 32, 0, batch_first=True)
+    block.self_attn.in_proj_weight.data[:zeroed] = 0
+    x = torch.randn(8, 6, 16)
+    findings = diagnose(block, x).findings
+
+    optimizer = torch.optim.SGD(block.parameters(), 0.1)
+    for _ in range(5):
+        (block(x) * torch.randn_like(x)).mean().backward()
+        optimizer.step()
+    assert (~block.self_attn.in_proj_weight.any(1)).sum() == dead
+    expected = [("no-gradient", "self_attn", "32 of the 48")] if dead else []
+    assert [(f.kind, f.module, f.message[:12]) for f in findings] == expected

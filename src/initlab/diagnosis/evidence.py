@@ -66,6 +66,8 @@ class Evidence:
         woken: The last recorded pass, after the parameters with a gradient have
             moved. Its ``gradients`` cover every trial step.
         steps: How many trial steps that took.
+        dead_units: For a weight with rows that are zero and never got a gradient,
+            which of its units those are.
         parameters: The model's parameters by name.
         buffers: Its floating-point buffers.
         norms: The norm of each parameter.
@@ -76,6 +78,7 @@ class Evidence:
     start: Pass
     woken: Pass
     steps: int
+    dead_units: dict[str, Tensor]
     parameters: dict[str, Tensor]
     buffers: dict[str, Tensor]
     norms: dict[str, float]

@@ -64,7 +64,11 @@ def no_gradient(evidence: Evidence) -> Finding | None:
         for name in call.weights:
             if name in woken.gradients and evidence.parameters[name].dim() > 1:
                 first_uses.setdefault(name, call)
-    return _dead(first_uses, evidence) or _cut_off(first_uses, woken)
+    return (
+        _dead(first_uses, evidence)
+        or _cut_off(first_uses, woken)
+        or _dead_units(first_uses, evidence)
+    )
 
 
 def _found(module: str, fatal: bool, message: str, fix: str, chapter: str) -> Finding:
@@ -106,6 +110,19 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
     return _found(first.module, fatal, tally, fix, "zero-init")
+
+
+def _dead_units(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
+    name = next((name for name in matrices if name in evidence.dead_units), None)
+    if name is None:
+        return None
+    dead = evidence.dead_units[name]
+    message = (
+        f"{int(dead.sum())} of the {dead.numel()} units of {name} have weights of "
+        "zero, and no gradient even after the other parameters have moved."
+    )
+    fix = f"draw all of {name} at random."
+    return _found(matrices[name].module, False, message, fix, "zero-init")
 
 
 def _dead_zero(call: Call, evidence: Evidence) -> str | None:

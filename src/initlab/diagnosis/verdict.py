@@ -7,6 +7,7 @@ from initlab.diagnosis.evidence import Evidence
 from initlab.diagnosis.report import Finding, Layer, Report, count, place
 from initlab.diagnosis.scale import scale_findings
 from initlab.tracing import Call, measurable, norm
+from initlab.tracing.calls import RECURRENT
 
 
 def judge(evidence: Evidence) -> Report:
@@ -117,7 +118,7 @@ def _unseen(evidence: Evidence) -> list[str]:
         )
     if start.noisy:
         notes.append("the noise of dropout or sampling, which was left out.")
-    if any(call.steps for call in start.calls):
+    if any(call.operation in RECURRENT for call in start.calls):
         notes.append("the gates inside fused recurrent layers.")
     if evidence.steps or start.hidden:
         notes.append(

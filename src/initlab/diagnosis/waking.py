@@ -26,30 +26,61 @@ def gather(probe: Probe) -> Evidence:
     matrices = [name for name, p in trainable.items() if p.dim() > 1]
     start, fresh = probe.watch(trainable)
     woken, seen, steps = start, dict(start.gradients), 0
+    dormant = _zero_units(start, trainable)
+    _wake(dormant, fresh)
     first = next((c.weights for c in start.calls if trainable.keys() & c.weights), ())
     while (
         fresh
-        and any(seen[name] == 0 for name in matrices)
+        and (dormant or any(seen[name] == 0 for name in matrices))
         and all(math.isfinite(size or 0) for size in seen.values())
     ):
         left_zero = any(name in fresh and norms[name] == 0 for name in matrices)
         _nudge(parameters, fresh)
         fresh.clear()
         steps += 1
-        waiting = {name: p for name, p in trainable.items() if not seen[name]}
+        waiting = {n: p for n, p in trainable.items() if not seen[n] or n in dormant}
         if left_zero and _blocked(woken):
             # The first weight and the vectors draw the gradient through every layer.
             pulling = {n: p for n, p in trainable.items() if p.dim() < 2 or n in first}
             woken, fresh = probe.watch(waiting | pulling)
         else:
             fresh = probe.gradients(waiting)
-        fresh = {name: gradient for name, gradient in fresh.items() if name in waiting}
+        stirred = _wake(dormant, fresh)
+        fresh = {n: g for n, g in fresh.items() if not seen[n] or n in stirred}
         seen |= {name: norm(gradient) for name, gradient in fresh.items()}
     buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
     woken, inputs = replace(woken, gradients=seen), tensors_in(probe.batch)
     inputs = [t.transpose(0, 1) if _has_time_first(t, start) else t for t in inputs]
     varied = _varied(inputs)
-    return Evidence(start, woken, steps, parameters, buffers, norms, inputs, varied)
+    return Evidence(
+        start, woken, steps, dormant, parameters, buffers, norms, inputs, varied
+    )
+
+
+def _zero_units(run: Pass, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Mark the hidden units whose weights are zero, as in a part of a packed matrix."""
+    marks = {}
+    for call, depth in run.depths.items():
+        suspect = depth and call.fan_in > 1 and call.units is not None
+        for name in trainable.keys() & call.weights if suspect else ():
+            weight = trainable[name]
+            if weight.dim() == 2 and measurable(weight):
+                inputs_axis = int(weight.shape[1] == call.fan_in)
+                marks[name] = ~weight.any(inputs_axis, keepdim=True)
+    return {name: zero for name, zero in marks.items() if zero.any()}
+
+
+def _wake(dormant: dict[str, Tensor], gradients: dict[str, Tensor]) -> set[str]:
+    """Unmark the units that have a gradient, and name the weights that had any."""
+    stirred = set()
+    for name in dormant.keys() & gradients:
+        zero = dormant.pop(name)
+        still = zero & (gradients[name].ne(0).sum_to_size(zero.shape) == 0)
+        if still.any():
+            dormant[name] = still
+        if not still.equal(zero):
+            stirred.add(name)
+    return stirred
 
 
 def _blocked(run: Pass) -> bool:

@@ -13,7 +13,8 @@ class Examples:
     """Examples lie along the first axis, unless a layer takes time there.
 
     Recurrent layers and attention do by default. The lengths of the first two axes of
-    their input then identify the other signals that are laid out like it.
+    their input then identify the other signals that are laid out like it. A matrix with
+    as many rows as a sequence has positions in all is taken to be that, flattened.
 
     Attributes:
         time_first: Those pairs of lengths.
@@ -22,6 +23,7 @@ class Examples:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.time_first: set[torch.Size] = set()
         self._expected = any(vars(m).get("batch_first") is False for m in modules)
+        self._unflattened: dict[int, torch.Size] = {}
         # Signals met before their layer are measured both ways. Keys are ids of sizes.
         self._undecided: dict[int, tuple[Size, torch.Size, Size]] = {}
 
@@ -36,9 +38,13 @@ class Examples:
 
     def size_of(self, tensor: Tensor) -> Size:
         """Measure a signal."""
+        if tensor.dim() == 2 and (axes := self._unflattened.get(len(tensor))):
+            tensor = tensor.detach().unflatten(0, axes)
         if tensor.dim() != 3:
             return size_of(tensor)
-        if (axes := tensor.shape[:2]) in self.time_first:
+        axes = tensor.shape[:2]
+        self._unflattened[axes.numel()] = axes
+        if axes in self.time_first:
             return _time_first_size(tensor)
         size = size_of(tensor)
         if self._expected:
