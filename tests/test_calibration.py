@@ -177,10 +177,21 @@ def test_attention_projections(training):
     assert_unit(variances(model, x), 6)
 
 
+def test_a_learned_input_is_skipped_as_what_it_is():
+    model = Net(
+        lambda m, x: x + m.layer(m.codes),
+        codes=nn.Parameter(torch.randn(4, 8)),
+        layer=nn.Linear(8, 8),
+    )
+    assert "input of a layer" in reasons(calibrate_(model, torch.randn(4, 8)))["codes"]
+
+
 def test_cross_attention_gets_a_factor_for_each_slice():
     attention = nn.MultiheadAttention(16, 2)
     query, memory = torch.randn(5, 4, 16), 50 * torch.randn(7, 4, 16)
-    assert calibrate_(attention, query, memory, memory).passes == 2
+    result = calibrate_(attention, query, memory, memory)
+    assert result.passes == 2
+    assert [c.note for c in result.changed] == ["rows 0 to 15", "rows 16 to 47", ""]
     for_query, for_memory = attention.in_proj_weight.split([16, 32])
     assert F.linear(query, for_query).var().item() == pytest.approx(1, abs=2e-3)
     assert F.linear(memory, for_memory).var().item() == pytest.approx(1, abs=2e-3)

@@ -334,3 +334,55 @@ def test_zero_queries_and_keys_are_found_inside_a_packed_matrix(zeroed, dead):
     assert (~block.self_attn.in_proj_weight.any(1)).sum() == dead
     expected = [("no-gradient", "self_attn", "32 of the 48")] if dead else []
     assert [(f.kind, f.module, f.message[:12]) for f in findings] == expected
+
+
+def test_a_large_temperature_is_named_and_not_the_layer_before_it(x):
+    model = Net(
+        lambda m, x: m.scale.exp() * nn.functional.normalize(m.body(x)),
+        body=plain(2),
+        scale=nn.Parameter(torch.tensor(1 / 0.07)),
+    )
+    (finding,) = diagnose(model, x).findings
+    assert finding.kind == "output-scale" and finding.fix.startswith("start scale ")
+    model.scale.data -= math.log(finding.measured)
+    assert diagnose(model, x).findings == ()
+
+
+def test_small_normalization_gains_are_named(x):
+    model = zoo.batch_normed(3)
+    norms = [m for m in model.modules() if isinstance(m, nn.BatchNorm1d)]
+    refill(model, {"": normal(0.01)})
+    (finding,) = diagnose(model, x).findings
+    assert model.get_submodule(finding.module) is norms[0] and "gains" in finding.fix
+
+
+def test_raw_data_that_go_straight_into_a_batch_norm_are_no_explosion(x):
+    model = nn.Sequential(nn.BatchNorm1d(64), plain(3))
+    assert diagnose(model, 1e4 * x + 5e4).findings == ()
+
+
+def test_the_slices_of_cross_attention_are_not_steps_in_time(x):
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).double()
+    queries = x.view(32, 8, 8).double()
+    memory = queries[:, :1] + 1e-8 * queries  # Alike, so queries get little gradient.
+    assert diagnose(attention, queries, memory, memory).findings == ()
+
+
+def test_two_zeros_that_only_a_bias_connects_get_a_warning(x):
+    def with_branch(*zeros):
+        branch = zeroed(mlp([64, 64, 64]), *zeros)
+        parts = {"branch": branch, "head": nn.Linear(64, 10)}
+        return Net(lambda m, x: m.head(x + m.branch(x)), **parts)
+
+    (finding,) = diagnose(with_branch("0.weight", "2.weight"), x).findings
+    assert (finding.severity, finding.module) == ("warning", "branch.2")
+    assert diagnose(with_branch("2.weight"), x).findings == ()
+
+
+def test_a_zero_gain_behind_another_is_named(x):
+    branch = nn.Sequential(nn.Linear(64, 64, False), nn.BatchNorm1d(64), nn.ReLU())
+    stem = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+    parts = {"stem": stem, "branch": branch, "head": nn.Linear(64, 10)}
+    model = Net(lambda m, x: m.head((h := m.stem(x)) + m.branch(h)), **parts)
+    (finding,) = diagnose(zeroed(model, "1.weight"), x).findings
+    assert finding.module == "branch.1" and "branch.1.weight" in finding.fix

@@ -96,3 +96,9 @@ def test_training_tells_a_healthy_start_from_a_broken_one():
     sound, zero = HEALTHY[0], BROKEN[0]
     assert outcome(sound, 0)[0] == "healthy"
     assert outcome(replace(zero, sound=sound), 0) == ("broken", None)
+
+
+@pytest.mark.parametrize("name", ["LoRA, B zero", "LoRA, A zero", "zero last layers"])
+def test_a_deliberate_zero_gets_no_warning(name):
+    case = next(case for case in HEALTHY if case.name == name)
+    assert all(report.findings == () for report in reports(case))

@@ -161,6 +161,16 @@ def _cached_weights(
     ]
 
 
+def _slice_of(parameter: Tensor, part: Tensor) -> str:
+    whole_rows = part.stride() == parameter.stride() and (
+        part.shape[1:] == parameter.shape[1:]
+    )
+    if not whole_rows:
+        return "one slice of the parameter"
+    start = (part.storage_offset() - parameter.storage_offset()) // part.stride(0)
+    return f"rows {start} to {start + len(part) - 1}"
+
+
 def _account(
     inventory: Inventory, sweep: Sweep, sharing: Sharing, steps: Steps, passes: int
 ) -> Calibration:
@@ -172,7 +182,7 @@ def _account(
     for key, layer in (dict(steps) | sweep.layers).items():
         parameter = inventory.parameter_of(layer.handle)
         listed.add(parameter.data_ptr())
-        part = "" if parameter is layer.handle else "one slice of the parameter"
+        part = "" if parameter is layer.handle else _slice_of(parameter, layer.handle)
         if key in factors:
             note = "; ".join(
                 filter(None, [part, CROWDED * layer.crowded, sharing.note(key, layer)])

@@ -24,6 +24,7 @@ ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
 FIXED = "its layer's weight is not proportional to it, as under spectral norm"
 INDIRECT = "its layer is scaled through another parameter"
+INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 AT_TARGET = "its output already has unit variance"
 
@@ -131,6 +132,8 @@ class Sweep(Interceptor):
         self._latest = None
         if bias := self.origins.of(product.bias):
             self.biases.update(map(id, bias.parameters))
+        if learned := self.origins.of(product.signal):
+            self.reasons.update({id(p): INPUT for p in learned.parameters})
         parameters, handles = product.origin
         free = self._inventory.trainable(handles)
         if not free:

@@ -66,8 +66,8 @@ class Evidence:
         woken: The last recorded pass, after the parameters with a gradient have
             moved. Its ``gradients`` cover every trial step.
         steps: How many trial steps that took.
-        dead_units: For a weight with rows that are zero and never got a gradient,
-            which of its units those are.
+        dead_units: For a weight in which most units are zero and never got a
+            gradient, which units those are.
         parameters: The model's parameters by name.
         buffers: Its floating-point buffers.
         norms: The norm of each parameter.

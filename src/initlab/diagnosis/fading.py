@@ -12,6 +12,7 @@ from initlab.diagnosis.thresholds import (
     NEGLIGIBLE,
     ORDINARY,
 )
+from initlab.tracing import Call
 
 REDRAW = (
     "draw each weight with variance gain^2 / fan_in (kaiming_normal_ for ReLU) and "
@@ -33,17 +34,50 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
     head = products[-1].source or products[-1].size
     left = head.rms if head.variation is None else head.variation
     message = (
-        f"No layer can move the examples' outputs apart: leverage is {share:.2g}. "
-        f"The last layer's input has rms {head.rms:.2g} and varies by {left:.2g}, "
-        f"after a typical factor of {measures.growth_per_layer(start):.2g} per layer."
+        "A stable step hardly moves the examples' outputs apart: leverage is "
+        f"{share:.2g}. The last layer's input has rms {head.rms:.2g} and varies by "
+        f"{left:.2g}, after a typical factor of "
+        f"{measures.growth_per_layer(start):.2g} per layer."
     )
     fix, chapter = REDRAW, "kaiming"
-    if sum(call.operation == "sigmoid" for call in start.calls) > 1:
+    norms = [c for c in start.calls if c.operation.endswith("norm") and c.weights]
+    shrunk = next(filter(_has_small_gain, norms), None)
+    # A small gain inside a residual branch is deliberate, and the head does not see it.
+    if shrunk and max(head.rms, norms[-1].size.rms) < 1 / ORDINARY:
+        first = shrunk
+        fix = "start the gains of the normalization layers at one."
+        chapter = "pytorch-defaults"
+    elif sum(call.operation == "sigmoid" for call in start.calls) > 1:
         fix, chapter = "replace the hidden sigmoids with tanh or ReLU.", "xavier"
     elif head.rms > ORDINARY * left:  # Biases are holding the size up.
         chapter = "pytorch-defaults"
     severity = severity_of(share < LEVERAGE.error)
     return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
+
+
+def _has_small_gain(norm: Call) -> bool:
+    # A faint input also gives a small result, because of the epsilon.
+    ordinary = norm.source is not None and norm.source.rms > measures.NORM_EPSILON**0.5
+    return ordinary and 0 < norm.size.rms < 1 / ORDINARY
+
+
+def stacked_zeros(evidence: Evidence) -> Finding | None:
+    """Warn of a zero weight that reads only the bias of another."""
+    zero = {n for n, p in evidence.parameters.items() if p.dim() > 1}
+    zero = {name for name in zero if not evidence.norms[name]}
+    calls = [c for c in evidence.start.products if zero.intersection(c.weights)]
+    for call in calls[1:] if evidence.varied else ():
+        if call.source and call.source.variation == 0 < call.source.rms:
+            name = next(name for name in call.weights if name in zero)
+            message = (
+                f"{name} is zero, and so is a weight before it. Only biases connect "
+                "the two, so they leave zero slowly."
+            )
+            fix = "keep the last zero, and draw the weights before it at random."
+            return Finding(
+                "vanishing", "warning", call.module, message, 0, 1, fix, "zero-init"
+            )
+    return None
 
 
 def merging(evidence: Evidence) -> Finding | None:
@@ -82,7 +116,9 @@ def forgetting(run: Pass) -> Finding | None:
     for call in run.products:
         if call.gradient is not None and call.source:  # A table has no memory.
             reuses[call.weights].append(call)
-    histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in reuses.values()]
+    # Attention uses one packed matrix up to three times, which is no recurrence.
+    loops = (calls for calls in reuses.values() if len(calls) > 3)
+    histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
     for call, steps in histories:
         largest = max(steps)
         lost = next((i for i, g in enumerate(steps) if g >= NEGLIGIBLE * largest), 0)

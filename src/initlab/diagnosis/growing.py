@@ -39,10 +39,12 @@ def too_large(run: Pass) -> Finding | None:
     overshoots = min(peak, head.spread) > ORDINARY and measures.squared_error(run, head)
     fatal = overshoots or peak > OUTPUT_PEAK.error or signal > SIGNAL.error
     loud = overshoots or peak > OUTPUT_PEAK.warning
+    # Otherwise it is the data that are large, and a normalization has dealt with them.
+    grew = any(call.size.rms > ORDINARY for call in layers)
     if (
         signal > SIGNAL.warning
         or (signal > ORDINARY and loud)
-        or (largest > SIGNAL.error and not loud)
+        or (largest > SIGNAL.error and grew and not loud)
     ):
         first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
         message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
@@ -62,7 +64,10 @@ def too_large(run: Pass) -> Finding | None:
     )
     weight = head.weights[0]
     fix, chapter = f"divide {weight} by {peak:.2g}.", "heads-and-adapters"
-    if any(call.fan_in == 1 and weight in call.weights for call in run.calls):
+    if gain := _large_gain_after(head, run):
+        head = gain
+        fix = f"start {gain.weights[0]} so that its factor is {peak:.2g} times smaller."
+    elif any(call.fan_in == 1 and weight in call.weights for call in run.calls):
         std = head.fan_in**-0.5
         fix = f"draw the tied {weight} with the head's std, {std:.2g} or less."
         chapter = "transformers"
@@ -70,6 +75,14 @@ def too_large(run: Pass) -> Finding | None:
     return Finding(
         "output-scale", severity, head.module, message, peak, 1, fix, chapter
     )
+
+
+def _large_gain_after(head: Call, run: Pass) -> Call | None:
+    """Find a learned factor, such as a temperature, that enlarges the head's result."""
+    for call in run.calls[run.calls.index(head) + 1 :]:
+        if not call.fan_in and call.source and call.spread > ORDINARY * call.source.rms:
+            return call
+    return None
 
 
 def chaos(run: Pass) -> Finding | None:

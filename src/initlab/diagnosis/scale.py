@@ -33,7 +33,10 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
     symptoms = [f for f in (saturated, growing.too_large(start), chaos, faint) if f]
     if not symptoms:
         lesser = (
-            bad_input or fading.forgetting(evidence.woken) or fading.merging(evidence)
+            bad_input
+            or fading.forgetting(evidence.woken)
+            or fading.merging(evidence)
+            or fading.stacked_zeros(evidence)
         )
         return [lesser] if lesser else []
     worst = max(symptoms, key=lambda finding: finding.severity == "error")

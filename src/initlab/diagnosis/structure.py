@@ -87,13 +87,15 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         f"{count(len(matrices), 'weight')}, first {dead[0]}, and stays so after "
         "the other parameters have moved."
     )
-    for call in woken.calls:
-        if zero := _dead_zero(call, evidence):
-            trainable = zero in woken.gradients
-            state = "zero" if trainable else "zero and frozen"
-            message = f"{tally} The cause: {zero} is {state}."
-            fix = f"start {zero} away from zero: at random, or at one if a gain."
-            return _found(call.module, trainable or most, message, fix, "zero-init")
+    zeros = {zero: c for c in woken.calls if (zero := _dead_zero(c, evidence))}
+    if zeros:
+        zero, *others = zeros
+        trainable = zero in woken.gradients
+        state = "zero" if trainable else "zero and frozen"
+        message = f"{tally} The cause: {zero} is {state}."
+        named = f"{zero} and {len(others)} more like it" if others else zero
+        fix = f"start {named} away from zero: at random, or at one if a gain."
+        return _found(zeros[zero].module, trainable or most, message, fix, "zero-init")
     for before, call in pairwise(woken.calls):
         moved = any(woken.gradients.get(name) for name in call.weights)
         if call.size.rms == 0 < before.size.rms and not moved:
@@ -109,6 +111,14 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
             return _found(module, most or blind, message, fix, "zero-init")
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
+    for call in woken.calls:
+        # A zero gain that saw no signal either, because an earlier one was zero too.
+        gain = (
+            call.weights[0] if call.operation.endswith("norm") and call.weights else ""
+        )
+        if woken.gradients.get(gain) == 0 == evidence.norms.get(gain):
+            first, fix = call, f"start {gain}, and the other zero gains, at one."
+            break
     return _found(first.module, fatal, tally, fix, "zero-init")
 
 

@@ -39,5 +39,7 @@ NEGLIGIBLE = 1e-6
 SAME_UNIT = 1e-4
 # A layer with no more distinct units than this has lost its width.
 FEW_UNITS = 4
+# A ReLU can hide about half of a layer's units from a batch. Queries and keys are 2/3.
+DEAD_UNITS = 0.65
 # Beyond this many layers in a row, starts that measured well have failed to train.
 DEEP = 24

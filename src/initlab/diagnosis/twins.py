@@ -8,8 +8,8 @@ from torch import Tensor
 
 from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence
-from initlab.diagnosis.report import Finding, count, owner, place, severity_of
-from initlab.tracing import measurable
+from initlab.diagnosis.report import Finding, count, owner, severity_of
+from initlab.tracing import Call, measurable
 from initlab.tracing.sizes import real
 
 
@@ -50,7 +50,7 @@ def _clones(evidence: Evidence) -> Finding | None:
         f"{units} units act as {distinct}: they share their incoming and outgoing "
         f"weights, so they get the same updates ({count(len(tied), 'call')} affected)."
     )
-    fix = f"draw the weights of {place(call.module)} independently at random."
+    fix = f"draw the entries of {_matrix(call, evidence)} independently at random."
     severity = severity_of(fatal)
     return Finding(
         "symmetric",
@@ -62,6 +62,10 @@ def _clones(evidence: Evidence) -> Finding | None:
         fix,
         "constant-init",
     )
+
+
+def _matrix(call: Call, evidence: Evidence) -> str:
+    return max(call.weights, key=lambda name: evidence.parameters[name].numel())
 
 
 def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:

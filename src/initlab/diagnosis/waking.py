@@ -8,6 +8,7 @@ from torch import Tensor
 
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.probe import Probe
+from initlab.diagnosis.thresholds import DEAD_UNITS
 from initlab.guards import tensors_in
 from initlab.tracing import measurable, norm
 
@@ -67,7 +68,7 @@ def _zero_units(run: Pass, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
             if weight.dim() == 2 and measurable(weight):
                 inputs_axis = int(weight.shape[1] == call.fan_in)
                 marks[name] = ~weight.any(inputs_axis, keepdim=True)
-    return {name: zero for name, zero in marks.items() if zero.any()}
+    return {name: zero for name, zero in marks.items() if _mostly(zero)}
 
 
 def _wake(dormant: dict[str, Tensor], gradients: dict[str, Tensor]) -> set[str]:
@@ -76,7 +77,7 @@ def _wake(dormant: dict[str, Tensor], gradients: dict[str, Tensor]) -> set[str]:
     for name in dormant.keys() & gradients:
         zero = dormant.pop(name)
         still = zero & (gradients[name].ne(0).sum_to_size(zero.shape) == 0)
-        if still.any():
+        if _mostly(still):
             dormant[name] = still
         if not still.equal(zero):
             stirred.add(name)
@@ -97,6 +98,10 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
         rows = len(values) if values.dim() > 1 else values.numel()
         if 1e-30 < (length := norm(gradient)) < math.inf:
             values.sub_(gradient / length, alpha=NUDGE * math.sqrt(rows))
+
+
+def _mostly(marks: Tensor) -> bool:
+    return int(marks.count_nonzero()) > DEAD_UNITS * marks.numel()
 
 
 def _has_time_first(tensor: Tensor, run: Pass) -> bool:
