@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,18 +69,20 @@ def _matrix(call: Call, evidence: Evidence) -> str:
     return max(call.weights, key=lambda name: evidence.parameters[name].numel())
 
 
+@np.errstate(all="ignore")  # A sketch may hold infinities, of which NumPy would warn.
 def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
     """Count the units that get a gradient, and how many of them are distinct."""
-    sketch = torch.cat([gradients, values], 1)[gradients.any(1)].double()
+    # NumPy has cheaper calls than torch, and these arrays are tiny.
+    sketch = np.hstack([gradients.numpy(), values.numpy()], dtype=float)
+    sketch = sketch[gradients.numpy().any(1)]
     if len(sketch) < 2:
         return len(sketch), len(sketch)
     # Sorting brings equal units together, so only neighbours need comparing.
-    sketch = sketch[(sketch / sketch.abs().amax(0).clamp_min(1e-300)).sum(1).argsort()]
-    differ = [
-        part.diff(dim=0).norm(dim=1) > thresholds.SAME_UNIT * part[1:].norm(dim=1)
-        for part in sketch.tensor_split([gradients.shape[1]], dim=1)
-    ]
-    return len(sketch), 1 + int((differ[0] | differ[1]).sum())
+    sketch = sketch[(sketch / abs(sketch).max(0).clip(1e-300)).sum(1).argsort()]
+    parts = [0, gradients.shape[1]]
+    gaps = np.add.reduceat((sketch[1:] - sketch[:-1]) ** 2, parts, axis=1)
+    sizes = np.add.reduceat(sketch[1:] ** 2, parts, axis=1)
+    return len(sketch), 1 + int((gaps > thresholds.SAME_UNIT**2 * sizes).any(1).sum())
 
 
 def _constant_layers(evidence: Evidence) -> Finding | None:

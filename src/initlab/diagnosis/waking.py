@@ -62,7 +62,7 @@ def _zero_units(run: Pass, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
     """Mark the hidden units whose weights are zero, as in a part of a packed matrix."""
     marks = {}
     for call, depth in run.depths.items():
-        suspect = depth and call.fan_in > 1 and call.units is not None
+        suspect = depth and call.fan_in > 1 and call.unit_gradients is not None
         for name in trainable.keys() & call.weights if suspect else ():
             weight = trainable[name]
             if weight.dim() == 2 and measurable(weight):
@@ -112,4 +112,4 @@ def _varied(inputs: list[Tensor]) -> bool:
     dense = [t for t in inputs if t.layout == torch.strided and not t.is_nested]
     if not dense:
         return True  # The examples are in some other form; the signals will tell.
-    return any(t.dim() > 0 and bool((t != t[:1]).any()) for t in dense)
+    return any(t.dim() > 0 and not t.equal(t[:1].expand_as(t)) for t in dense)
