@@ -27,7 +27,7 @@ def diagnose(
     """Run ``model(*args, **kwargs)`` forward and backward, and judge its start.
 
     The model runs in training mode with gradients on, however it was handed over.
-    Only dropout is left out of the forward pass, where its noise would pass for signal.
+    The noise of dropout and sampling is left out, since it would pass for signal.
     Afterwards its parameters, buffers, ``.grad``, modes and hooks, the inputs and the
     random generators are as they were, even if the model raised.
 

@@ -111,11 +111,9 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
             return _found(module, most or blind, message, fix, "zero-init")
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
-    for call in woken.calls:
-        # A zero gain that saw no signal either, because an earlier one was zero too.
-        gain = (
-            call.weights[0] if call.operation.endswith("norm") and call.weights else ""
-        )
+    # A zero gain that saw no signal either, because an earlier one was zero too.
+    for call in (c for c in woken.calls if c.operation.endswith("norm") and c.weights):
+        gain = call.weights[0]
         if woken.gradients.get(gain) == 0 == evidence.norms.get(gain):
             first, fix = call, f"start {gain}, and the other zero gains, at one."
             break

@@ -73,13 +73,13 @@ def _matrix(call: Call, evidence: Evidence) -> str:
 def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
     """Count the units that get a gradient, and how many of them are distinct."""
     # NumPy has cheaper calls than torch, and these arrays are tiny.
-    sketch = np.hstack([gradients.numpy(), values.numpy()], dtype=float)
-    sketch = sketch[gradients.numpy().any(1)]
+    sketch = torch.cat([gradients, values], 1).double().numpy()
+    parts = [0, gradients.shape[1]]
+    sketch = sketch[sketch[:, : parts[1]].any(1)]
     if len(sketch) < 2:
         return len(sketch), len(sketch)
     # Sorting brings equal units together, so only neighbours need comparing.
     sketch = sketch[(sketch / abs(sketch).max(0).clip(1e-300)).sum(1).argsort()]
-    parts = [0, gradients.shape[1]]
     gaps = np.add.reduceat((sketch[1:] - sketch[:-1]) ** 2, parts, axis=1)
     sizes = np.add.reduceat(sketch[1:] ** 2, parts, axis=1)
     return len(sketch), 1 + int((gaps > thresholds.SAME_UNIT**2 * sizes).any(1).sum())
