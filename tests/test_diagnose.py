@@ -173,6 +173,12 @@ def test_a_checkpointed_model_is_judged_like_a_plain_one(x, reentrant):
     assert "apply" not in vars(CheckpointFunction)
 
 
+def test_a_non_reentrant_checkpoint_may_take_the_raw_input(x):
+    model = Net(lambda m, x: checkpoint(m.body, x, use_reentrant=False), body=plain(4))
+    report = diagnose(model, x)
+    assert report.ok and all(layer.gradient for layer in report.layers)
+
+
 @pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_a_reentrant_checkpoint_on_the_raw_input_cuts_off_its_block(x):
     model = Net(

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Size, Tensor
+import torch
+from torch import Tensor
 
 from initlab.tracing import Call
 
@@ -44,12 +45,17 @@ class Pass:
     gradients: dict[str, float | None]
     unmeasured: set[str]
     noisy: bool
-    time_first: set[Size]
+    time_first: set[torch.Size]
 
     @cached_property
     def products(self) -> list[Call]:
         """The calls that use a weight matrix."""
         return [call for call in self.calls if call.fan_in]
+
+    @cached_property
+    def normalizations(self) -> list[Call]:
+        """The normalizations that have a gain."""
+        return [c for c in self.calls if c.operation.endswith("norm") and c.weights]
 
     @cached_property
     def heads(self) -> list[Call]:

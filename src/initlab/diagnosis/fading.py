@@ -40,7 +40,7 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         f"{measures.growth_per_layer(start):.2g} per layer."
     )
     fix, chapter = REDRAW, "kaiming"
-    norms = [c for c in start.calls if c.operation.endswith("norm") and c.weights]
+    norms = start.normalizations
     shrunk = next(filter(_has_small_gain, norms), None)
     # A small gain inside a residual branch is deliberate, and the head does not see it.
     if shrunk and max(head.rms, norms[-1].size.rms) < 1 / ORDINARY:
@@ -63,8 +63,8 @@ def _has_small_gain(norm: Call) -> bool:
 
 def stacked_zeros(evidence: Evidence) -> Finding | None:
     """Warn of a zero weight that reads only the bias of another."""
-    zero = {n for n, p in evidence.parameters.items() if p.dim() > 1}
-    zero = {name for name in zero if not evidence.norms[name]}
+    parameters, norms = evidence.parameters, evidence.norms
+    zero = {name for name, p in parameters.items() if p.dim() > 1 and not norms[name]}
     calls = [c for c in evidence.start.products if zero.intersection(c.weights)]
     for call in calls[1:] if evidence.varied else ():
         if call.source and call.source.variation == 0 < call.source.rms:

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from initlab.diagnosis.dormant import wake, zero_units
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.probe import Probe
-from initlab.diagnosis.thresholds import DEAD_UNITS
 from initlab.guards import tensors_in
 from initlab.tracing import measurable, norm
 
@@ -27,8 +27,8 @@ def gather(probe: Probe) -> Evidence:
     matrices = [name for name, p in trainable.items() if p.dim() > 1]
     start, fresh = probe.watch(trainable)
     woken, seen, steps = start, dict(start.gradients), 0
-    dormant = _zero_units(start, trainable)
-    _wake(dormant, fresh)
+    dormant = zero_units(start, trainable)
+    wake(dormant, fresh)
     first = next((c.weights for c in start.calls if trainable.keys() & c.weights), ())
     while (
         fresh
@@ -46,7 +46,7 @@ def gather(probe: Probe) -> Evidence:
             woken, fresh = probe.watch(waiting | pulling)
         else:
             fresh = probe.gradients(waiting)
-        stirred = _wake(dormant, fresh)
+        stirred = wake(dormant, fresh)
         fresh = {n: g for n, g in fresh.items() if not seen[n] or n in stirred}
         seen |= {name: norm(gradient) for name, gradient in fresh.items()}
     buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
@@ -56,32 +56,6 @@ def gather(probe: Probe) -> Evidence:
     return Evidence(
         start, woken, steps, dormant, parameters, buffers, norms, inputs, varied
     )
-
-
-def _zero_units(run: Pass, trainable: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Mark the hidden units whose weights are zero, as in a part of a packed matrix."""
-    marks = {}
-    for call, depth in run.depths.items():
-        suspect = depth and call.fan_in > 1 and call.unit_gradients is not None
-        for name in trainable.keys() & call.weights if suspect else ():
-            weight = trainable[name]
-            if weight.dim() == 2 and measurable(weight):
-                inputs_axis = int(weight.shape[1] == call.fan_in)
-                marks[name] = ~weight.any(inputs_axis, keepdim=True)
-    return {name: zero for name, zero in marks.items() if _mostly(zero)}
-
-
-def _wake(dormant: dict[str, Tensor], gradients: dict[str, Tensor]) -> set[str]:
-    """Unmark the units that have a gradient, and name the weights that had any."""
-    stirred = set()
-    for name in dormant.keys() & gradients:
-        zero = dormant.pop(name)
-        still = zero & (gradients[name].ne(0).sum_to_size(zero.shape) == 0)
-        if _mostly(still):
-            dormant[name] = still
-        if not still.equal(zero):
-            stirred.add(name)
-    return stirred
 
 
 def _blocked(run: Pass) -> bool:
@@ -98,10 +72,6 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
         rows = len(values) if values.dim() > 1 else values.numel()
         if 1e-30 < (length := norm(gradient)) < math.inf:
             values.sub_(gradient / length, alpha=NUDGE * math.sqrt(rows))
-
-
-def _mostly(marks: Tensor) -> bool:
-    return int(marks.count_nonzero()) > DEAD_UNITS * marks.numel()
 
 
 def _has_time_first(tensor: Tensor, run: Pass) -> bool:
