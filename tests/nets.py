@@ -12,3 +12,7 @@ class Net(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.run(self, *args, **kwargs)
+
+
+def summary(report):
+    return [(finding.severity, finding.kind) for finding in report.findings]

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nets import Net
+from nets import Net, summary
 from torch import nn
 from torch.nn.functional import cross_entropy, dropout
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
@@ -39,16 +39,6 @@ DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 class Output:
     logits: torch.Tensor
     label: str = "text"
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(32, 64)
-
-
-def summary(report):
-    return [(finding.severity, finding.kind) for finding in report.findings]
 
 
 def rms(tensor):

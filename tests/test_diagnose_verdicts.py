@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from nets import Net
+from nets import Net, summary
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, layer_norm, mse_loss
 
 from benchmarks.zoo import architectures as zoo
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
@@ -14,16 +14,6 @@ from benchmarks.zoo.wired import matrices
 from initlab import diagnose
 from initlab.models import mlp
 from initlab.signals import propagate
-
-
-@pytest.fixture
-def x():
-    torch.manual_seed(0)
-    return torch.randn(32, 64)
-
-
-def summary(report):
-    return [(finding.severity, finding.kind) for finding in report.findings]
 
 
 def zeroed(model, *endings):
@@ -201,22 +191,58 @@ def test_the_loss_decides_how_large_an_output_may_be(x):
     lenient = diagnose(model, x, loss=lambda out: cross_entropy(out, labels))
     strict = diagnose(model, x, loss=lambda out: mse_loss(out, targets))
     fitting = diagnose(model, x, loss=lambda out: mse_loss(out, 100 * targets))
-    assert summary(lenient) == summary(fitting) == [("warning", "output-scale")]
+    assert summary(lenient) == [("warning", "output-scale")]
+    assert summary(fitting) == []
     assert summary(strict) == [("error", "output-scale")]
     one_number = refill(mlp([64, 64, 1], init=he), {"2.weight": normal(3)})
     assert summary(diagnose(one_number, x)) == [("error", "output-scale")]
 
 
-def test_saturation_inside_attention_and_an_lstm_is_seen(x):
-    attention = refill(zoo.Transformer(1), {"in_proj_weight": normal(1)})
-    recurrent = refill(zoo.Recurrent(nn.LSTM), {"ih_l0": normal(10)})
-    tokens, rows = torch.randint(64, (8, 8)), x.view(32, 8, 8)
-    cell = Net(
-        lambda m, x: m.cell(x[:, 1], m.cell(x[:, 0]))[0],
-        cell=refill(nn.LSTMCell(8, 32), {"weight_ih": normal(10)}),
+def test_confident_outputs_are_a_fault_only_if_they_are_mistakes(x):
+    model = refill(plain(2), {"2.weight": normal(5)})
+    right, wrong = model(x).argmax(1), model(x).argmin(1)
+    assert summary(diagnose(model, x, loss=lambda y: cross_entropy(y, right))) == []
+    report = diagnose(model, x, loss=lambda y: cross_entropy(y, wrong))
+    assert summary(report) == [("error", "output-scale")]
+
+
+def test_a_shift_of_all_of_an_examples_scores_is_not_confidence(x):
+    model = plain(2)
+    model[2].weight.data += 20 * torch.randn(64)  # As in trained GPT-2.
+    assert model(x).mean(1).std() > 50
+    assert summary(diagnose(model, x)) == []
+
+
+def test_the_fix_for_a_large_output_names_what_sets_its_size(x):
+    flat = Net(
+        lambda m, x: torch.addmm(m.bias, x, m.weight),
+        bias=nn.Parameter(torch.zeros(10)),
+        weight=nn.Parameter(3 * torch.randn(64, 10)),
     )
-    for model, batch in [(attention, tokens), (recurrent, rows), (cell, rows)]:
-        assert summary(diagnose(model, batch)) == [("error", "saturation")]
+    normed = nn.Sequential(
+        refill(nn.Linear(64, 64), {"weight": normal(1)}),
+        refill(nn.LayerNorm(64), {"weight": constant(8)}),
+    )
+    beside = Net(
+        lambda m, x: (m.head(x), layer_norm(m.side(x), [64])),
+        head=refill(nn.Linear(64, 10), {"weight": normal(2)}),
+        side=refill(nn.Linear(64, 64), {"weight": normal(10)}),
+    )
+    for model, name in [
+        (flat, "weight"),
+        (normed, "1.weight"),
+        (beside, "head.weight"),
+    ]:
+        (finding,) = diagnose(model, x).findings
+        assert finding.fix.split()[1] == name
+        model.get_parameter(name).data /= finding.measured
+        assert summary(diagnose(model, x)) == []
+
+
+def test_saturation_inside_attention_is_seen(x):
+    attention = refill(zoo.Transformer(1), {"in_proj_weight": normal(1)})
+    report = diagnose(attention, torch.randint(64, (8, 8)))
+    assert summary(report) == [("error", "saturation")]
 
 
 @pytest.mark.parametrize("squash", [torch.sigmoid, lambda z: z.softmax(-1)])

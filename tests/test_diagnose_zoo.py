@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,8 @@ CAUSES = {
     "output-scale": ["regression head of std 100", "head tied to N(0, 1)"],
     "input-scale": ["inputs times 100,000", "inputs over 10,000", "inputs plus 300"],
 }
-# The same start learns "recall step 100", so an error would be wrong there.
-ONLY_WARNED = "LSTM, recall step 1"
+# The same start learns "recall step 100", and only the loss tells the two apart.
+NEEDS_ITS_LOSS = "LSTM, recall step 1"
 
 
 def reports(case):
@@ -76,11 +77,11 @@ def test_a_healthy_start_has_no_error(case):
 
 @pytest.mark.parametrize("case", BROKEN, ids=lambda case: case.name)
 def test_a_broken_start_has_one_finding_that_names_its_cause(case):
-    for report in reports(case):
+    for report, has_loss in zip(reports(case), cycle([False, True])):
         assert len(report.findings) == 1, report
         finding = report.findings[0]
         assert case.name in CAUSES[finding.kind], report
-        assert report.ok == (case.name == ONLY_WARNED), report
+        assert report.ok == (case.name == NEEDS_ITS_LOSS and not has_loss), report
         assert (CHAPTERS / f"{finding.chapter}.md").exists()
 
 

@@ -25,6 +25,7 @@ class Pass:
         outputs: The model's outputs, in the form of calls.
         peak: How far an example's largest output typically lies from the batch mean.
         degree: The power of the output with which the loss grows, if it was given.
+        residuals: That loss's gradient at the first output that it uses.
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
@@ -41,6 +42,7 @@ class Pass:
     outputs: list[Call]
     peak: float
     degree: float | None
+    residuals: Tensor | None
     finite: bool
     gradients: dict[str, float | None]
     unmeasured: set[str]

@@ -1,6 +1,5 @@
-"""Signals that fade with depth or with time."""
+"""Signals that fade with depth."""
 
-from collections import defaultdict
 from statistics import median
 
 from initlab.diagnosis import measures
@@ -9,14 +8,14 @@ from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
     LEVERAGE,
-    NEGLIGIBLE,
     ORDINARY,
 )
 from initlab.tracing import Call
+from initlab.tracing.candidates import GATED
 
 REDRAW = (
-    "draw each weight with variance gain^2 / fan_in (kaiming_normal_ for ReLU) and "
-    "zero the biases, or call initlab.calibrate_."
+    "draw each untrained weight with variance gain^2 / fan_in (kaiming_normal_ for "
+    "ReLU) and zero its bias, or freeze any trained ones and call initlab.calibrate_."
 )
 
 
@@ -47,6 +46,9 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         first = shrunk
         fix = "start the gains of the normalization layers at one."
         chapter = "pytorch-defaults"
+    elif first.operation in GATED:
+        fix = "draw its input weights with variance 4 / fan_in, to offset the gates."
+        chapter = "recurrent-networks"
     elif sum(call.operation == "sigmoid" for call in start.calls) > 1:
         fix, chapter = "replace the hidden sigmoids with tanh or ReLU.", "xavier"
     elif head.rms > ORDINARY * left:  # Biases are holding the size up.
@@ -107,34 +109,3 @@ def merging(evidence: Evidence) -> Finding | None:
     )
     fix, chapter = "add skip connections, or use fewer layers.", "residual-networks"
     return Finding("vanishing", "warning", first.module, message, left, 1, fix, chapter)
-
-
-def forgetting(run: Pass) -> Finding | None:
-    """Warn of early steps that get no gradient. Only the task can say if it matters."""
-    histories = [(call, call.steps) for call in run.calls if call.steps]
-    reuses = defaultdict(list)
-    for call in run.products:
-        if call.gradient is not None and call.source:  # A table has no memory.
-            reuses[call.weights].append(call)
-    # Attention uses one packed matrix up to three times, which is no recurrence.
-    loops = (calls for calls in reuses.values() if len(calls) > 3)
-    histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
-    for call, steps in histories:
-        largest = max(steps)
-        lost = next((i for i, g in enumerate(steps) if g >= NEGLIGIBLE * largest), 0)
-        # Exact zeros up to an ordinary gradient are padding, not decay.
-        if lost and any(steps[:lost]):
-            ratio = steps[0] / largest
-            message = (
-                f"The first {lost} of {len(steps)} steps get almost no gradient (the "
-                f"first gets {ratio:.2g} of the largest). A task that depends on them "
-                "will not be learned."
-            )
-            fix = "raise the total forget bias to about the log of the length."
-            if not call.operation.startswith(("lstm", "gru")):
-                fix = "draw the recurrent weights with orthogonal_."
-            chapter = "recurrent-networks"
-            return Finding(
-                "vanishing", "warning", call.module, message, ratio, 1, fix, chapter
-            )
-    return None

@@ -1,24 +1,28 @@
 """Signals and gradients that grow, and the units that they saturate."""
 
+import math
+
 from initlab.diagnosis import measures
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.fading import REDRAW
 from initlab.diagnosis.report import Finding, count, severity_of
 from initlab.diagnosis.thresholds import (
     AMPLIFICATION,
-    GATE_SATURATION,
     ORDINARY,
     OUTPUT_PEAK,
     SATURATION,
     SIGNAL,
+    SOFTMAX_SATURATION,
     Limits,
 )
 from initlab.tracing import Call
+from initlab.tracing.candidates import GATED
 
+ATTENTION = {"softmax", "scaled_dot_product_attention"}
 # The functions that choose among signals, and the chapter on each.
 GATES = {
-    **dict.fromkeys(["softmax", "scaled_dot_product_attention"], "transformers"),
-    **dict.fromkeys(["lstm", "lstm_cell"], "recurrent-networks"),
+    **dict.fromkeys(ATTENTION, "transformers"),
+    **dict.fromkeys(GATED, "recurrent-networks"),
 }
 
 
@@ -27,18 +31,23 @@ def too_large(run: Pass) -> Finding | None:
     heads = [head for head in run.heads if head.gradient is not None]
     if not heads:
         return None
-    head = max(heads, key=lambda call: call.size.rms)
     signal = max((h.source.rms for h in heads if h.source), default=0.0)
     # A final softmax or sigmoid hides the size of what it was given.
     squashed = any(call.saturated > SATURATION.warning for call in run.calls[-1:])
+    output = max(run.outputs or heads, key=lambda call: call.spread)
+    # A result much larger than any output has been normalized on the way.
+    bare = [h for h in heads if squashed or h.spread <= 2 * output.spread]
+    head = max(bare or heads, key=lambda call: call.size.rms)
     peak = max(run.peak, 2 * head.spread * squashed)
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
     # Under a squared error the gradient grows with the output, so less is too much.
-    overshoots = min(peak, head.spread) > ORDINARY and measures.squared_error(run, head)
-    fatal = overshoots or peak > OUTPUT_PEAK.error or signal > SIGNAL.error
-    loud = overshoots or peak > OUTPUT_PEAK.warning
+    varies = head.spread if squashed else min(output.spread, head.spread)
+    overshoots = varies > ORDINARY and measures.squared_error(run, head)
+    mistaken = squashed or not measures.size_is_earned(run)
+    loud = overshoots or (mistaken and peak > OUTPUT_PEAK.warning)
+    fatal = overshoots or (loud and peak > OUTPUT_PEAK.error) or signal > SIGNAL.error
     # Otherwise it is the data that are large, and a normalization has dealt with them.
     grew = any(call.size.rms > ORDINARY for call in layers)
     if (
@@ -62,9 +71,11 @@ def too_large(run: Pass) -> Finding | None:
         f"An example's largest output is typically {peak:.2g} from the mean, so the "
         "first steps go to undoing confident mistakes."
     )
+    if run.degree is None:
+        message += " If the model is trained, they may be right: pass loss= to check."
     weight = head.weights[0]
     fix, chapter = f"divide {weight} by {peak:.2g}.", "heads-and-adapters"
-    if gain := _large_gain_after(head, run):
+    if gain := _gain_after(head, output, run):
         head = gain
         fix = f"start {gain.weights[0]} so that its factor is {peak:.2g} times smaller."
     elif any(call.fan_in == 1 and weight in call.weights for call in run.calls):
@@ -77,10 +88,14 @@ def too_large(run: Pass) -> Finding | None:
     )
 
 
-def _large_gain_after(head: Call, run: Pass) -> Call | None:
-    """Find a learned factor, such as a temperature, that enlarges the head's result."""
+def _gain_after(head: Call, output: Call, run: Pass) -> Call | None:
+    """Find what sets the output's size after the head: a temperature or a last norm."""
     for call in run.calls[run.calls.index(head) + 1 :]:
         if not call.fan_in and call.source and call.spread > ORDINARY * call.source.rms:
+            return call
+        if call in run.normalizations and math.isclose(
+            call.size.rms, output.size.rms, rel_tol=1e-3
+        ):
             return call
     return None
 
@@ -123,7 +138,7 @@ def saturation(run: Pass) -> Finding | None:
     """Find bounded functions whose outputs mostly lie where they are flat."""
 
     def limits(call: Call) -> Limits:
-        return GATE_SATURATION if call.operation in GATES else SATURATION
+        return SOFTMAX_SATURATION if call.operation in ATTENTION else SATURATION
 
     # With no gradient to block, a function is only preprocessing the data.
     passed = (call for call in run.calls if call.gradient is not None)
@@ -132,11 +147,14 @@ def saturation(run: Pass) -> Finding | None:
         return None
     stuck = [c for c in flat if c.saturated > limits(c).error and not _is_held(c)]
     first = flat[0]
+    function = "the tanh inside " * (first.operation in GATED) + first.operation
     message = (
-        f"{first.saturated:.0%} of the outputs of {first.operation} lie where it is "
+        f"{first.saturated:.0%} of the outputs of {function} lie where it is "
         f"flat ({count(len(flat), 'call')} affected)."
     )
     fix = "draw the weights that feed it with variance 1 / fan_in."
+    if first.operation in GATED:
+        fix = "draw its weights with variance 1 / fan_in, and zero that tanh's bias."
     if _is_held(first):
         fix = "shrink the weights or the bias before it, unless it is a shut gate."
     chapter = GATES.get(first.operation, "layer-scale")
@@ -152,4 +170,5 @@ def saturation(run: Pass) -> Finding | None:
 def _is_held(call: Call) -> bool:
     """Say whether a flat function gives every example about the same result."""
     full_size = call.size.rms if call.operation in GATES else max(call.size.rms, 0.5)
-    return call.spread <= full_size / 4
+    # A recurrent cell's candidate carries the signal, so it is never a shut gate.
+    return call.spread <= full_size / 4 and call.operation not in GATED

@@ -7,11 +7,13 @@ from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.thresholds import NEGLIGIBLE
 from initlab.tracing import Call
 from initlab.tracing.calls import ACTIVATIONS, GAINS
+from initlab.tracing.candidates import GATED
 
 # One example shows variation only through the gradient, which pooling dilutes.
 SINGLE_EXAMPLE_SLACK = 30.0
 # With no output bias to limit it, the learning rate can make up for a weak path.
 FROZEN_HEAD_SLACK = 100.0
+HALF_OPEN_GATES = 0.25  # What two gates pass in a sound recurrent cell.
 NORM_EPSILON = 1e-5  # What torch's normalization layers add to a variance.
 
 
@@ -36,8 +38,7 @@ def leverage(evidence: Evidence) -> float | None:
     # A zero head soon grows, so the body is judged as under an ordinary one.
     opening = min(start.opened.get(head, 1.0) for head in start.heads)
     for call in products:
-        reach = (call.gradient or 0.0) * math.sqrt(call.fan_in)
-        reach /= opening if call in start.hidden else 1.0
+        reach = _reach(call, start) / (opening if call in start.hidden else 1.0)
         variation = _variation(call, products[0], evidence.varied)
         size = call.source.rms if call.source and not call.centred else variation
         useful = max(useful, reach * variation)
@@ -45,6 +46,16 @@ def leverage(evidence: Evidence) -> float | None:
     if evidence.varied:
         useful = max(useful, *(_pull_of_gain(call, start) for call in trained))
     return min(1.0, useful / whole)
+
+
+def _reach(call: Call, run: Pass) -> float:
+    """Return the gradient that a call's weight gets, per unit of input."""
+    reach = (call.gradient or 0.0) * math.sqrt(call.fan_in)
+    # Gates lie between a recurrent weight and the result, and may pass little.
+    passed = call.operation in GATED and run.gradients.get(call.weights[0])
+    if passed and call.source and call.source.rms:
+        return min(reach, passed / call.source.rms / HALF_OPEN_GATES)
+    return reach
 
 
 def _pull_of_gain(call: Call, run: Pass) -> float:
@@ -118,6 +129,11 @@ def squared_error(run: Pass, head: Call) -> bool:
         return run.degree > 1.5
     # One number or an image, and not a score for each class.
     return head.shape[-1:] == (1,) or head.operation.startswith("conv")
+
+
+def size_is_earned(run: Pass) -> bool:
+    """Say whether smaller outputs would hardly lower the loss, as after training."""
+    return run.degree is not None and run.degree < 0.5
 
 
 def loss_is_flat(run: Pass) -> bool:

@@ -20,6 +20,8 @@ def peak(output: Tensor, may_be_masked: bool) -> float:
     if may_be_masked and not norm(rows) < -MASKED:
         rows = rows.where(rows > MASKED, 0)
     centred = rows - rows.mean(0) if len(rows) > 1 else rows
+    if rows.shape[1] > 1:  # Softmax ignores a shift of all of an example's scores.
+        centred = centred - centred.mean(1, keepdim=True)
     return centred.abs().amax(1).mean().item()
 
 

@@ -85,6 +85,7 @@ class Probe:
             outputs=outputs,
             peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
             degree=degree(ends[0], used),
+            residuals=used[0][1] if used else None,
             finite=finite,
             gradients=sizes,
             unmeasured=recorder.unmeasured,

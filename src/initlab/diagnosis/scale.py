@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from initlab.diagnosis import fading, growing, measures
+from initlab.diagnosis import fading, growing, measures, memory
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding
 from initlab.diagnosis.thresholds import (
@@ -31,16 +31,21 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
         return [replace(bad_input, severity="error", message=message)]
     faint = fading.vanishing(share, start)
     symptoms = [f for f in (saturated, growing.too_large(start), chaos, faint) if f]
+    symptoms += filter(None, [memory.out_of_reach(evidence.woken)])
     if not symptoms:
         lesser = (
             bad_input
-            or fading.forgetting(evidence.woken)
+            or memory.forgetting(evidence.woken)
             or fading.merging(evidence)
             or fading.stacked_zeros(evidence)
         )
         return [lesser] if lesser else []
     worst = max(symptoms, key=lambda finding: finding.severity == "error")
-    if bad_input and worst is not faint and _inflated_by_input(worst, entry, start):
+    if (
+        bad_input
+        and worst.kind != "vanishing"
+        and _inflated_by_input(worst, entry, start)
+    ):
         message = f"{bad_input.message} {worst.message}"
         return [replace(bad_input, severity=worst.severity, message=message)]
     return [worst, *filter(None, [bad_input])]

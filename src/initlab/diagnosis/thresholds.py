@@ -27,14 +27,17 @@ OUTPUT_PEAK = Limits(12.0, 50.0)
 SIGNAL = Limits(100.0, 1000.0)
 # The share of outputs at which a bounded function is flat. An error needs two calls.
 SATURATION = Limits(0.5, 0.9)
-# The same for softmax and an LSTM's gates, which choose what gets a gradient at all.
-GATE_SATURATION = Limits(0.5, 0.6)
+# The same for softmax, which chooses what gets a gradient at all.
+SOFTMAX_SATURATION = Limits(0.5, 0.6)
 
 # A size within this factor of one is ordinary. Under a squared error, outputs that
 # vary by more are an error.
 ORDINARY = 10.0
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
+# An input explains the residuals if its likeness to them is this many deviations above
+# chance. That is a chi-squared of 22 or more, which one step in 300,000 gets by luck.
+DEPENDENT = 15.0
 # Units whose values and gradients agree this closely count as one.
 SAME_UNIT = 1e-4
 # A layer with no more distinct units than this has lost its width.

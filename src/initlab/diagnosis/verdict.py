@@ -119,7 +119,7 @@ def _unseen(evidence: Evidence) -> list[str]:
     if start.noisy:
         notes.append("the noise of dropout or sampling, which was left out.")
     if any(call.operation in RECURRENT for call in start.calls):
-        notes.append("the gates inside fused recurrent layers.")
+        notes.append("each step inside fused recurrent layers.")
     if evidence.steps or start.hidden:
         notes.append(
             "some gradients, which are zero at the start and were judged after "

@@ -40,7 +40,8 @@ class Call:
         operation: The torch function's name, or the module's class name.
         size: The size of the result.
         shape: Its shape.
-        weights: The parameters that the call used, directly or transformed.
+        weights: The parameters that the call used, directly or transformed. Those
+            behind its weight come before its bias.
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
@@ -50,8 +51,8 @@ class Call:
         node: The result's place in the autograd graph.
         units: A few of each unit's values, kept only if two units agree on them.
         unit_gradients: A sketch of each unit's gradient, if two may agree there too.
-        time_first: Whether a recurrent layer takes its steps along the first axis.
-        steps: The gradient's norm at each time step of a recurrent layer's input.
+        sequence: A recurrent layer's input, with time first.
+        steps: The gradient's norm at each of its time steps.
     """
 
     module: str
@@ -68,7 +69,7 @@ class Call:
     node: object = None
     units: Tensor | None = None
     unit_gradients: Tensor | None = None
-    time_first: bool = False
+    sequence: Tensor | None = None
     steps: list[float] = field(default_factory=list)
 
     @property
@@ -86,10 +87,10 @@ class Call:
             if by_unit.shape[-1] == len(self.units) and _repeats(by_unit):
                 self.unit_gradients = _sketch(by_unit)
 
-    def receive_steps(self, gradient: Tensor | None) -> None:
+    def receive_steps(self, time_axis: int, gradient: Tensor | None) -> None:
         """Take in the gradient of a recurrent layer's input."""
         if gradient is not None:
-            by_step = real(gradient).movedim(0 if self.time_first else 1, 0).flatten(1)
+            by_step = real(gradient).movedim(time_axis, 0).flatten(1)
             self.steps = by_step.cpu().double().norm(dim=1).tolist()
 
     def look_for_equal_units(self, result: Tensor) -> None:

@@ -175,8 +175,9 @@ class Recorder(Interceptor):
             return None
         call = self._add(operation, results)
         if operation in calls.RECURRENT and args[0].dim() == 3:
-            call.time_first = _takes_time_first(args)
-            args[0].register_hook(call.receive_steps)
+            time_axis = 0 if _takes_time_first(args) else 1
+            call.sequence = args[0].detach().movedim(time_axis, 0)
+            args[0].register_hook(partial(call.receive_steps, time_axis))
             self.sequences.append(args[0])
         return call
 
@@ -199,6 +200,8 @@ class Recorder(Interceptor):
         if not used:
             return
         weight = max(used, key=Tensor.dim)
+        if weight is not used[0]:
+            call.weights = tuple(dict.fromkeys(self._own[id(weight)][1] + weights))
         leads = weight is operands[0]
         call.fan_in, call.unit_axis = calls.layout(
             call.operation, weight, signal, leads

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from initlab.tracing.candidates import GATED, candidates
 from initlab.tracing.sizes import MASKED, real
 
 
@@ -12,7 +13,7 @@ def _near_one(y: Tensor) -> Tensor:
     return y.abs() > 0.99  # Here tanh has a fiftieth of its greatest slope.
 
 
-_TANH = ["tanh", "softsign", "erf", "gru", "gru_cell", "rnn_tanh", "rnn_tanh_cell"]
+_TANH = ["tanh", "softsign", "erf", "rnn_tanh", "rnn_tanh_cell"]
 # For each bounded function, which outputs lie where it is flat.
 FLAT: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(_TANH, _near_one),
@@ -21,7 +22,7 @@ FLAT: dict[str, Callable[[Tensor], Tensor]] = {
         ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
     ),
 }
-BOUNDED = {*FLAT, "softmax", "scaled_dot_product_attention", "lstm", "lstm_cell"}
+BOUNDED = {*FLAT, "softmax", "scaled_dot_product_attention", *GATED}
 
 
 def saturated_share(
@@ -31,11 +32,9 @@ def saturated_share(
     if operation == "scaled_dot_product_attention":
         named = dict(zip(["query", "key"], args, strict=False), **kwargs)
         return _attention_share(named["query"], named["key"], named.get("scale"))
+    if operation in GATED:
+        return max(_share(_near_one(c)) for c in candidates(operation, args, result))
     signal, values = real(args[0] if args else kwargs["input"]), real(result)
-    if operation == "lstm_cell":
-        return _gate_share(signal, args[2])
-    if operation == "lstm":  # A packed sequence brings its batch sizes second.
-        return _gate_share(signal, args[2 + isinstance(args[1], Tensor)][0])
     if operation == "softmax":
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
         return _one_hot_share(signal, values, -1 if axis is None else axis)
@@ -63,9 +62,3 @@ def _attention_share(query: Tensor, key: Tensor, scale: float | None) -> float:
     query, key = (real(t)[corner[-t.dim() + 1 :]] for t in (query, key))
     logits = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     return _one_hot_share(logits, logits.softmax(-1), -1)
-
-
-def _gate_share(inputs: Tensor, weight: Tensor) -> float:
-    """Recompute what some inputs do to the gates that an LSTM never shows."""
-    gates = inputs.flatten(0, -2)[:64] @ real(weight).T
-    return _share(FLAT["sigmoid"](gates.sigmoid()))

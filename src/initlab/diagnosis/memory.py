@@ -1,0 +1,97 @@
+"""Early time steps that get little gradient, and whether the task needs them."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from initlab.diagnosis import measures
+from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.report import Finding, Severity
+from initlab.diagnosis.thresholds import DEPENDENT, LEVERAGE, NEGLIGIBLE
+from initlab.tracing import Call
+from initlab.tracing.sizes import real
+
+MOST_EXAMPLES = 64  # Every pair of them is compared, at every step.
+
+
+def forgetting(run: Pass) -> Finding | None:
+    """Warn of early steps that get no gradient, whatever the task."""
+    histories = [(call, call.steps) for call in run.calls if call.steps]
+    reuses = defaultdict(list)
+    for call in run.products:
+        if call.gradient is not None and call.source:  # A table has no memory.
+            reuses[call.weights].append(call)
+    # Attention uses one packed matrix up to three times, which is no recurrence.
+    loops = (calls for calls in reuses.values() if len(calls) > 3)
+    histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
+    for call, steps in histories:
+        if lost := _faint(steps, NEGLIGIBLE):
+            ratio = steps[0] / max(steps)
+            message = (
+                f"The first {lost} of {len(steps)} steps get almost no gradient (the "
+                f"first gets {ratio:.2g} of the largest). A task that depends on them "
+                "will not be learned."
+            )
+            return _found("warning", call, message, ratio)
+    return None
+
+
+def out_of_reach(run: Pass) -> Finding | None:
+    """Find a loss that depends on steps with a faint gradient, and on no others."""
+    # With any way round the recurrence, the steps might reach the output by that.
+    if run.residuals is None or measures.depth(run) < len(run.depths):
+        return None
+    for call in run.calls:
+        faint = _faint(call.steps, LEVERAGE.error)
+        if not faint or call.sequence is None:
+            continue
+        scores = _dependence(call.sequence, run.residuals)
+        best = max(scores[:faint], default=0.0)
+        if best > DEPENDENT and best > 3 * max(scores[faint:]):
+            step = scores.index(best)
+            ratio = call.steps[step] / max(call.steps)
+            message = (
+                f"The loss depends on step {step + 1} of {len(scores)}, which gets "
+                f"{ratio:.2g} of the largest gradient, and on none that gets much."
+            )
+            return _found("error", call, message, ratio)
+    return None
+
+
+def _faint(steps: list[float], share: float) -> int:
+    """Count the opening steps whose gradient has decayed below a share of the most."""
+    limit = share * max(steps, default=0.0)
+    count = next((i for i, gradient in enumerate(steps) if gradient >= limit), 0)
+    # Exact zeros up to an ordinary gradient are padding, not decay.
+    return count if any(steps[:count]) else 0
+
+
+def _found(severity: Severity, call: Call, message: str, ratio: float) -> Finding:
+    fix = "raise the total forget bias to about the log of the length."
+    if not call.operation.startswith(("lstm", "gru")):
+        fix = "draw the recurrent weights with orthogonal_."
+    chapter = "recurrent-networks"
+    return Finding("vanishing", severity, call.module, message, ratio, 1, fix, chapter)
+
+
+def _dependence(sequence: Tensor, residuals: Tensor) -> list[float]:
+    """Score each step by whether examples alike there have residuals that are alike."""
+    if len(residuals) != sequence.shape[1]:
+        return []
+    target = _likeness(residuals.reshape(1, len(residuals), -1))[0]
+    # Between unrelated things, this correlation has a variance of one over the pairs.
+    return (_likeness(sequence) @ target * math.sqrt(len(target))).tolist()
+
+
+def _likeness(steps: Tensor) -> Tensor:
+    """For each step, return how alike each two examples are, as a unit vector."""
+    values = real(steps[:, :MOST_EXAMPLES]).cpu()
+    # Directions only, or two outliers that met by chance would decide it.
+    values = normalize(values - values.mean(1, keepdim=True), dim=2)
+    examples = values.shape[1]
+    rows, columns = torch.triu_indices(examples, examples, 1, device="cpu")
+    pairs = (values @ values.mT)[:, rows, columns]
+    return normalize(pairs - pairs.mean(1, keepdim=True))
