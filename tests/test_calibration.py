@@ -158,6 +158,24 @@ def test_embeddings_keep_their_padding_row():
     assert not model[0].weight[0].any()
 
 
+@pytest.mark.parametrize("width", [2, 4, 32])
+def test_a_codebook_is_not_chased_as_its_rows_change(width):
+    def quantize(m, x):
+        nearest = torch.cdist(m.encoder(x), m.book.weight).argmin(1)
+        return m.decoder(m.book(nearest))
+
+    book, x = nn.Embedding(256, width), torch.randn(512, 16)
+    nn.init.uniform_(book.weight, -1 / 256, 1 / 256)
+    model = Net(
+        quantize, encoder=nn.Linear(16, width), book=book, decoder=nn.Linear(width, 16)
+    )
+    result = calibrate_(model, x)
+    assert result.passes <= 3 and "codebook" in result.changed[1].note
+    assert book.weight.var().item() == pytest.approx(1, abs=2e-3)
+    assert_unit(variances(model, x, kinds=nn.Linear), 2)
+    assert calibrate_(model, x).changed == ()
+
+
 def test_an_embedding_that_clips_its_rows_is_untouched():
     model = nn.Sequential(nn.Embedding(20, 8, max_norm=1.0), nn.Linear(8, 8))
     before = state(model)

@@ -11,7 +11,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.result import Calibration, CalibrationError, Change, Skip
 from initlab.calibration.sharing import Sharing
-from initlab.calibration.sweep import CROWDED, Layer, Sweep
+from initlab.calibration.sweep import Layer, Sweep
 from initlab.guards import (
     Parts,
     check_batch,
@@ -38,7 +38,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     is ``output.var()`` over the whole batch, bias included, and ends within 0.1% of
     one (0.2% in float16, 1.6% in bfloat16). The model runs in the mode it is in, so
     call this in training mode. Biases, buffers, gradients, the batch and the random
-    generators are left as they were.
+    generators are left as they were. Trained weights are rescaled like any others, so
+    freeze a pretrained part first.
 
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
       weight or gain cuts off, normalization layers, and fused recurrent layers
@@ -50,6 +51,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     * A **reused** layer is calibrated at its first call. If a later call's variance
       is then beyond a factor of 100 from one, further passes bring the geometric
       mean over its calls to within 2% of one.
+    * A **codebook**, which is compared with the signal and then looked up, is given
+      unit variance over all its rows, since its scale decides which are picked.
     * An embedding **tied** to an output layer stays tied, and that layer's variance
       is brought to within 2% of one, which may take further passes. Other
       embeddings of its width are multiplied by the same factor.
@@ -184,9 +187,7 @@ def _account(
         listed.add(parameter.data_ptr())
         part = "" if parameter is layer.handle else _slice_of(parameter, layer.handle)
         if key in factors:
-            note = "; ".join(
-                filter(None, [part, CROWDED * layer.crowded, sharing.note(key, layer)])
-            )
+            note = "; ".join(filter(None, [part, layer.aim, sharing.note(key, layer)]))
             variances = tuple(layer.variances) if key in sweep.layers else ()
             changed.append(Change(layer.name, factors[key], variances, note))
         else:

@@ -18,7 +18,7 @@ from initlab.calibration.result import CalibrationError
 from initlab.guards import tensors_in
 from initlab.snapshots import memory
 from initlab.tracing import Interceptor, unwatched
-from initlab.tracing.calls import DROPOUT, GAINS
+from initlab.tracing.calls import CASTS, DROPOUT, GAINS
 
 ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
@@ -26,6 +26,7 @@ FIXED = "its layer's weight is not proportional to it, as under spectral norm"
 INDIRECT = "its layer is scaled through another parameter"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
+CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
 AT_TARGET = "its output already has unit variance"
 
 
@@ -41,7 +42,7 @@ class Layer:
         variances: The output's variance at each call since the factor was settled.
         lookups: For each of those calls, whether it was an embedding lookup.
         reason: Why no factor has been settled, if none has.
-        crowded: Whether its bias leaves no room, so the product alone is scaled.
+        aim: What has unit variance if the output cannot: ``CROWDED`` or ``CODEBOOK``.
     """
 
     handle: Tensor
@@ -51,7 +52,7 @@ class Layer:
     variances: list[float] = field(default_factory=list)
     lookups: list[bool] = field(default_factory=list)
     reason: str = STARVED
-    crowded: bool = False
+    aim: str = ""
 
 
 class _Latest(NamedTuple):
@@ -88,6 +89,7 @@ class Sweep(Interceptor):
         # the finished model, and a very deep chaotic network amplifies that.
         self._may_round_differently = first and inventory.matrices <= 64
         self._table_factors = inventory.table_factors() if first else {}
+        self._compared: set[int] = set()  # Parameters that met a signal in no product.
         self._latest: _Latest | None = None
         self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
 
@@ -126,6 +128,8 @@ class Sweep(Interceptor):
                 self.met_zero_weight |= any(not gain.any() for gain in islice(gains, 1))
             for parameter in (p for origin in origins for p in origin.parameters):
                 self.reasons.setdefault(id(parameter), _not_a_weight(operation))
+                if operation not in CASTS:
+                    self._compared.add(id(parameter))
         return result
 
     def _run_layer(self, product: Product) -> Tensor:
@@ -158,7 +162,12 @@ class Sweep(Interceptor):
 
     def _calibrated(self, layer: Layer, product: Product) -> Tensor:
         settled = layer.held or bool(layer.variances)
-        if not settled and product.is_lookup and self._table_factors:
+        if not settled and product.is_lookup and id(layer.handle) in self._compared:
+            # Aiming at the rows that were picked would pick others, without end.
+            if settled := 0 < (whole := variance(layer.handle)) < math.inf:
+                on_target = abs(whole - 1) <= _tolerance(layer.handle.dtype)
+                layer.aim, layer.factor = CODEBOOK, 1.0 if on_target else whole**-0.5
+        elif not settled and product.is_lookup and self._table_factors:
             layer.factor = self._table_factors.get(layer.handle.shape[-1], 1.0)
             settled = layer.factor != 1
         # A pass after the first expects unit variance, so it measures before it solves.
@@ -174,7 +183,7 @@ class Sweep(Interceptor):
         if factor is None:
             return product.output(1)
         slack = _tolerance(product.weight.dtype) / (2 if self._first else 1)
-        if (self._first or layer.crowded) and abs(factor**2 - 1) < slack:
+        if (self._first or layer.aim) and abs(factor**2 - 1) < slack:
             result = product.output(1)
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
@@ -201,7 +210,7 @@ class Sweep(Interceptor):
             self.first_starved = self.first_starved or layer.name
             layer.reason = STARVED
         elif factor == 0:
-            layer.crowded = True
+            layer.aim = CROWDED
             return unit_factor(share, None)
         else:
             return factor
@@ -215,7 +224,7 @@ class Sweep(Interceptor):
     ) -> Tensor:
         if not math.isfinite(measured):
             raise _not_finite(layer.name, product)
-        layer.reason = CROWDED if layer.crowded else AT_TARGET
+        layer.reason = layer.aim or AT_TARGET
         layer.variances.append(measured)
         layer.lookups.append(product.is_lookup)
         return result
