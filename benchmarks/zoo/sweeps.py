@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from benchmarks.zoo import architectures as a
+from benchmarks.zoo import recurrent
 from benchmarks.zoo import tasks as t
 from benchmarks.zoo import wired as w
 from benchmarks.zoo.architectures import Init, constant, he, normal, plain
@@ -121,4 +122,5 @@ DEPTHS = [
         task=t.TOKENS,
     ),
 ]
-CASES = [case for sound in ARCHITECTURES for case in spoiled(sound)] + DEPTHS
+SPOILED = [case for sound in ARCHITECTURES for case in spoiled(sound)]
+CASES = [*SPOILED, *DEPTHS, *recurrent.CASES]

@@ -67,11 +67,11 @@ def _successor() -> tuple[Tensor, Tensor]:
     return tokens, (5 * tokens + 1) % VOCABULARY
 
 
-def recall(step: int) -> Task:
-    """Report the sign of one of 100 numbers in a sequence."""
+def recall(step: int, length: int = 100) -> Task:
+    """Report the sign of one of the numbers in a sequence."""
 
     def draw() -> tuple[Tensor, Tensor]:
-        x = torch.randn(BATCH, 100, 1).sign()
+        x = torch.randn(BATCH, length, 1).sign()
         return x, (x[:, step, 0] > 0).long()
 
     return Task(draw, _classify, math.log(2))

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from initlab.diagnosis import measures
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.report import Finding, Severity
-from initlab.diagnosis.thresholds import DEPENDENT, LEVERAGE, NEGLIGIBLE
+from initlab.diagnosis.thresholds import DEPENDENT, FAINT_STEP, LOST_STEP
 from initlab.tracing import Call
 from initlab.tracing.sizes import real
 
@@ -28,7 +28,7 @@ def forgetting(run: Pass) -> Finding | None:
     loops = (calls for calls in reuses.values() if len(calls) > 3)
     histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
     for call, steps in histories:
-        if lost := _faint(steps, NEGLIGIBLE):
+        if lost := _faint(steps, LOST_STEP):
             ratio = steps[0] / max(steps)
             message = (
                 f"The first {lost} of {len(steps)} steps get almost no gradient (the "
@@ -45,7 +45,7 @@ def out_of_reach(run: Pass) -> Finding | None:
     if run.residuals is None or measures.depth(run) < len(run.depths):
         return None
     for call in run.calls:
-        faint = _faint(call.steps, LEVERAGE.error)
+        faint = _faint(call.steps, FAINT_STEP)
         if not faint or call.sequence is None:
             continue
         scores = _dependence(call.sequence, run.residuals)

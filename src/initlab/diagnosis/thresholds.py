@@ -35,8 +35,10 @@ SOFTMAX_SATURATION = Limits(0.5, 0.6)
 ORDINARY = 10.0
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
-# An input explains the residuals if its likeness to them is this many deviations above
-# chance. That is a chi-squared of 22 or more, which one step in 300,000 gets by luck.
+# A time step with this share of the largest gradient is not learned from. Short
+# sequences have such steps too, so without the loss only a lost one gets a warning.
+FAINT_STEP, LOST_STEP = 0.02, 1e-3
+# The loss depends on a step if their likeness is this many deviations above chance.
 DEPENDENT = 15.0
 # Units whose values and gradients agree this closely count as one.
 SAME_UNIT = 1e-4
