@@ -1,5 +1,6 @@
 """What diagnose sees inside recurrent layers."""
 
+import math
 from functools import partial
 
 import pytest
@@ -90,6 +91,21 @@ def test_a_faint_step_is_an_error_only_if_the_loss_needs_it(signs, kind):
     assert recall(model, signs, signs[:, -1, 0] > 0).ok
     assert all(recall(model, signs, torch.rand(32) > 0.5).ok for _ in range(20))
     assert all(recall(model, signs[:n], signs[:n, 2, 0] > 0).ok for n in (1, 2, 4))
+
+
+def test_a_faint_step_that_only_silence_follows_is_no_error(signs):
+    silent = torch.cat([signs[:, :1], torch.zeros(32, 9, 1)], 1)
+    assert recall(Recurrent(nn.RNN, 1), silent, signs[:, 0, 0] > 0).ok
+
+
+def test_a_signal_lost_in_trailing_padding_is_blamed_on_the_memory(x):
+    model = Recurrent(nn.LSTM)
+    padded = torch.cat([x.view(32, 8, 8), torch.zeros(32, 16, 8)], 1)
+    (finding,) = diagnose(model, padded).findings
+    assert (finding.severity, finding.module) == ("error", "rnn")
+    assert "forget bias" in finding.fix
+    model.rnn.bias_ih_l0.data[32:64] += math.log(24)
+    assert diagnose(model, padded).findings == ()
 
 
 def test_a_needed_step_that_has_another_way_to_the_output_is_no_error(signs):

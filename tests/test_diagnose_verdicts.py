@@ -1,6 +1,7 @@
 """Starts that look alike to a simple check, and that diagnose must tell apart."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -191,8 +192,7 @@ def test_the_loss_decides_how_large_an_output_may_be(x):
     lenient = diagnose(model, x, loss=lambda out: cross_entropy(out, labels))
     strict = diagnose(model, x, loss=lambda out: mse_loss(out, targets))
     fitting = diagnose(model, x, loss=lambda out: mse_loss(out, 100 * targets))
-    assert summary(lenient) == [("warning", "output-scale")]
-    assert summary(fitting) == []
+    assert summary(lenient) == summary(fitting) == [("warning", "output-scale")]
     assert summary(strict) == [("error", "output-scale")]
     one_number = refill(mlp([64, 64, 1], init=he), {"2.weight": normal(3)})
     assert summary(diagnose(one_number, x)) == [("error", "output-scale")]
@@ -203,6 +203,30 @@ def test_confident_outputs_are_a_fault_only_if_they_are_mistakes(x):
     right, wrong = model(x).argmax(1), model(x).argmin(1)
     assert summary(diagnose(model, x, loss=lambda y: cross_entropy(y, right))) == []
     report = diagnose(model, x, loss=lambda y: cross_entropy(y, wrong))
+    assert summary(report) == [("error", "output-scale")]
+
+
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+def test_masked_scores_do_not_excuse_confident_mistakes(x, fill):
+    model = Net(
+        lambda m, x: m.head(x).masked_fill(torch.arange(10) > 7, fill),
+        head=refill(nn.Linear(64, 10), {"weight": normal(10)}),
+    )
+    loss = partial(cross_entropy, target=torch.randint(8, (32,)))
+    assert summary(diagnose(model, x, loss=loss)) == [("error", "output-scale")]
+
+
+def test_a_regression_that_fits_large_targets_has_earned_its_outputs(x):
+    model = refill(mlp([64, 64, 1], init=he), {"2.weight": normal(20)})
+    for _ in range(10):
+        targets = model(x).detach() + 10 * torch.randn(32, 1)
+        assert diagnose(model, x, loss=partial(mse_loss, target=targets)).ok
+
+
+def test_large_outputs_are_not_excused_by_a_loss_that_they_have_saturated(x):
+    model = refill(plain(2), {"2.weight": normal(10)})
+    targets = torch.randint(2, (32, 10)).float()
+    report = diagnose(model, x, loss=lambda y: mse_loss(y.sigmoid(), targets))
     assert summary(report) == [("error", "output-scale")]
 
 

@@ -1,9 +1,10 @@
 """Recurrent layers with saturated cells, many layers, or something to remember."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks.zoo import tasks as t
 from benchmarks.zoo.architectures import Init, Recurrent, constant, normal, refill
@@ -49,4 +50,14 @@ def cases(kind: type[nn.Module]) -> Iterator[Case]:
         yield Case(f"{name}, recall step {step} of 20", reader, t.recall(step - 1, 20))
 
 
-CASES = [*cases(nn.LSTM), *cases(nn.GRU)]
+def _then_silence() -> tuple[Tensor, Tensor]:
+    signs, labels = t.recall(0, 1).draw()
+    return nn.functional.pad(signs, (0, 0, 0, 9)), labels
+
+
+SILENCE = replace(t.recall(0), draw=_then_silence)
+CASES = [
+    *cases(nn.LSTM),
+    *cases(nn.GRU),
+    Case("RNN, recall across 9 silent steps", partial(Recurrent, nn.RNN, 1), SILENCE),
+]

@@ -36,8 +36,9 @@ def diagnose(
         *args: A batch of real examples. A few dozen are enough. They lie along the
             first axis, or the second where a layer has ``batch_first=False``.
         loss: Maps the model's output to a scalar. Without it, every floating-point
-            output is given a standard normal gradient. Pass it for a regression,
-            where large outputs do more harm than under cross-entropy.
+            output is given a standard normal gradient. The real loss makes the
+            verdict surer: it shows how much harm large outputs do, whether a trained
+            model has earned them, and which time steps a task needs.
         **kwargs: Further arguments for the model.
 
     Returns:

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from initlab.diagnosis.outputs import Growth
 from initlab.tracing import Call
 
 
@@ -24,7 +25,7 @@ class Pass:
         hidden: The calls whose whole gradient came through those.
         outputs: The model's outputs, in the form of calls.
         peak: How far an example's largest output typically lies from the batch mean.
-        degree: The power of the output with which the loss grows, if it was given.
+        growth: How the loss grows with the output, if a loss was given.
         residuals: That loss's gradient at the first output that it uses.
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
@@ -41,7 +42,7 @@ class Pass:
     hidden: set[Call]
     outputs: list[Call]
     peak: float
-    degree: float | None
+    growth: Growth | None
     residuals: Tensor | None
     finite: bool
     gradients: dict[str, float | None]

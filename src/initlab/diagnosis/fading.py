@@ -1,8 +1,9 @@
 """Signals that fade with depth."""
 
+from itertools import pairwise
 from statistics import median
 
-from initlab.diagnosis import measures
+from initlab.diagnosis import measures, memory
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
@@ -46,6 +47,8 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         first = shrunk
         fix = "start the gains of the normalization layers at one."
         chapter = "pytorch-defaults"
+    elif forgetful := _forgetful(products):
+        first, (fix, chapter) = forgetful, memory.remedy(forgetful)
     elif first.operation in GATED:
         fix = "draw its input weights with variance 4 / fan_in, to offset the gates."
         chapter = "recurrent-networks"
@@ -55,6 +58,15 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         chapter = "pytorch-defaults"
     severity = severity_of(share < LEVERAGE.error)
     return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
+
+
+def _forgetful(products: list[Call]) -> Call | None:
+    """Find a recurrent layer that varies, but not at the step that is read from it."""
+    for layer, reader in pairwise(products):
+        left = reader.source.variation if layer.steps and reader.source else None
+        if left is not None and left < layer.spread / ORDINARY:
+            return layer
+    return None
 
 
 def _has_small_gain(norm: Call) -> bool:

@@ -42,10 +42,11 @@ def too_large(run: Pass) -> Finding | None:
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
+    mistaken = squashed or not measures.size_is_earned(run)
     # Under a squared error the gradient grows with the output, so less is too much.
     varies = head.spread if squashed else min(output.spread, head.spread)
-    overshoots = varies > ORDINARY and measures.squared_error(run, head)
-    mistaken = squashed or not measures.size_is_earned(run)
+    overshoots = mistaken and varies > ORDINARY and measures.squared_error(run, head)
+    peak = max(peak, varies) if overshoots else peak
     loud = overshoots or (mistaken and peak > OUTPUT_PEAK.warning)
     fatal = overshoots or (loud and peak > OUTPUT_PEAK.error) or signal > SIGNAL.error
     # Otherwise it is the data that are large, and a normalization has dealt with them.
@@ -71,7 +72,7 @@ def too_large(run: Pass) -> Finding | None:
         f"An example's largest output is typically {peak:.2g} from the mean, so the "
         "first steps go to undoing confident mistakes."
     )
-    if run.degree is None:
+    if run.growth is None:
         message += " If the model is trained, they may be right: pass loss= to check."
     weight = head.weights[0]
     fix, chapter = f"divide {weight} by {peak:.2g}.", "heads-and-adapters"

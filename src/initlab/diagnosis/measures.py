@@ -125,15 +125,15 @@ def _sensitivity(call: Call) -> float:
 
 def squared_error(run: Pass, head: Call) -> bool:
     """Say whether the loss grows with the square of the output, or probably will."""
-    if run.degree is not None:
-        return run.degree > 1.5
+    if run.growth is not None:
+        return run.growth.degree > 1.5
     # One number or an image, and not a score for each class.
     return head.shape[-1:] == (1,) or head.operation.startswith("conv")
 
 
 def size_is_earned(run: Pass) -> bool:
-    """Say whether smaller outputs would hardly lower the loss, as after training."""
-    return run.degree is not None and run.degree < 0.5
+    """Say whether the loss wants outputs larger about as often as smaller."""
+    return run.growth is not None and run.growth.stake > max(1, 2 * run.growth.degree)
 
 
 def loss_is_flat(run: Pass) -> bool:

@@ -12,6 +12,7 @@ from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.report import Finding, Severity
 from initlab.diagnosis.thresholds import DEPENDENT, FAINT_STEP, LOST_STEP
 from initlab.tracing import Call
+from initlab.tracing.candidates import GATED
 from initlab.tracing.sizes import real
 
 MOST_EXAMPLES = 64  # Every pair of them is compared, at every step.
@@ -45,14 +46,17 @@ def out_of_reach(run: Pass) -> Finding | None:
     if run.residuals is None or measures.depth(run) < len(run.depths):
         return None
     for call in run.calls:
-        faint = _faint(call.steps, FAINT_STEP)
-        if not faint or call.sequence is None:
+        if call.sequence is None or not _faint(call.steps, FAINT_STEP):
             continue
-        scores = _dependence(call.sequence, run.residuals)
+        values = real(call.sequence[:, :MOST_EXAMPLES]).cpu()
+        values = values - values.mean(1, keepdim=True)
+        # A later step drowns an earlier one only if it differs between examples.
+        pulls = (values.norm(dim=(1, 2)) * values.new_tensor(call.steps)).tolist()
+        faint, scores = _faint(pulls, FAINT_STEP), _dependence(values, run.residuals)
         best = max(scores[:faint], default=0.0)
         if best > DEPENDENT and best > 3 * max(scores[faint:]):
             step = scores.index(best)
-            ratio = call.steps[step] / max(call.steps)
+            ratio = pulls[step] / max(pulls)
             message = (
                 f"The loss depends on step {step + 1} of {len(scores)}, which gets "
                 f"{ratio:.2g} of the largest gradient, and on none that gets much."
@@ -69,29 +73,33 @@ def _faint(steps: list[float], share: float) -> int:
     return count if any(steps[:count]) else 0
 
 
-def _found(severity: Severity, call: Call, message: str, ratio: float) -> Finding:
+def remedy(call: Call) -> tuple[str, str]:
+    """Return the fix that lengthens a recurrence's memory, and its chapter."""
     fix = "raise the total forget bias to about the log of the length."
-    if not call.operation.startswith(("lstm", "gru")):
+    if call.operation not in GATED:
         fix = "draw the recurrent weights with orthogonal_."
-    chapter = "recurrent-networks"
+    return fix, "recurrent-networks"
+
+
+def _found(severity: Severity, call: Call, message: str, ratio: float) -> Finding:
+    fix, chapter = remedy(call)
     return Finding("vanishing", severity, call.module, message, ratio, 1, fix, chapter)
 
 
 def _dependence(sequence: Tensor, residuals: Tensor) -> list[float]:
     """Score each step by whether examples alike there have residuals that are alike."""
-    if len(residuals) != sequence.shape[1]:
+    rows = real(residuals[:MOST_EXAMPLES]).cpu()
+    if len(rows) != sequence.shape[1]:
         return []
-    target = _likeness(residuals.reshape(1, len(residuals), -1))[0]
+    target = _likeness((rows - rows.mean(0)).reshape(1, len(rows), -1))[0]
     # Between unrelated things, this correlation has a variance of one over the pairs.
-    return (_likeness(sequence) @ target * math.sqrt(len(target))).tolist()
+    return (_likeness(sequence) @ target.to(sequence) * math.sqrt(len(target))).tolist()
 
 
-def _likeness(steps: Tensor) -> Tensor:
+def _likeness(centred: Tensor) -> Tensor:
     """For each step, return how alike each two examples are, as a unit vector."""
-    values = real(steps[:, :MOST_EXAMPLES]).cpu()
     # Directions only, or two outliers that met by chance would decide it.
-    values = normalize(values - values.mean(1, keepdim=True), dim=2)
-    examples = values.shape[1]
+    directions, examples = normalize(centred, dim=2), centred.shape[1]
     rows, columns = torch.triu_indices(examples, examples, 1, device="cpu")
-    pairs = (values @ values.mT)[:, rows, columns]
+    pairs = (directions @ directions.mT)[:, rows, columns]
     return normalize(pairs - pairs.mean(1, keepdim=True))

@@ -1,6 +1,7 @@
 """What a model's outputs say about its first loss."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -20,21 +21,38 @@ def peak(output: Tensor, may_be_masked: bool) -> float:
     if may_be_masked and not norm(rows) < -MASKED:
         rows = rows.where(rows > MASKED, 0)
     centred = rows - rows.mean(0) if len(rows) > 1 else rows
-    if rows.shape[1] > 1:  # Softmax ignores a shift of all of an example's scores.
-        centred = centred - centred.mean(1, keepdim=True)
-    return centred.abs().amax(1).mean().item()
+    return _unshifted(centred).abs().amax(1).mean().item()
 
 
-def degree(loss: Tensor, scores: list[tuple[Tensor, Tensor]]) -> float | None:
-    """Return the power of the output with which the loss grows, by Euler's identity.
+def _unshifted(scores: Tensor) -> Tensor:
+    """Remove the shift of all of an example's scores, which softmax ignores."""
+    several = scores.dim() > 1 and scores.shape[-1] > 1
+    return scores - scores.mean(-1, keepdim=True) if several else scores
 
-    For large outputs it is two under a squared error and one under cross-entropy.
 
-    Args:
-        loss: The value of the loss.
-        scores: Each output that the loss uses, with its gradient.
+class Growth(NamedTuple):
+    """How the loss would change if the outputs were scaled up, relative to its value.
+
+    Attributes:
+        degree: The power of the output with which it grows, by Euler's identity. For
+            large, wrong outputs that is two under a squared error and one under
+            cross-entropy.
+        stake: The same with no cancelling between entries. A loss that is flat in
+            its outputs has little.
     """
-    slope = sum(
-        (real(out) * real(gradient)).nansum().item() for out, gradient in scores
-    )
-    return slope / loss.item() if scores and loss.item() else None
+
+    degree: float
+    stake: float
+
+
+def growth(loss: Tensor, scores: list[tuple[Tensor, Tensor]]) -> Growth | None:
+    """Measure a loss, given each output that it uses and the gradient there."""
+    if not scores or not (value := loss.item()):
+        return None
+    slope = stake = 0.0
+    for output, gradient in scores:
+        values, pull = real(output), real(gradient)
+        slope += (values * pull).nansum().item()
+        unmasked = values.where(values > MASKED, 0)
+        stake += (_unshifted(unmasked) * pull).abs_().nansum().item()
+    return Growth(slope / value, stake / abs(value))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings
-from initlab.diagnosis.outputs import degree, only_masked, peak
+from initlab.diagnosis.outputs import growth, only_masked, peak
 from initlab.guards import Parts, tensors_in, uncompiled
 from initlab.snapshots import borrowed
 from initlab.tracing import Call, Recorder, measurable, norm
@@ -84,7 +84,7 @@ class Probe:
             hidden={call for call, zeros in behind_zeros.items() if zeros},
             outputs=outputs,
             peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
-            degree=degree(ends[0], used),
+            growth=growth(ends[0], used),
             residuals=used[0][1] if used else None,
             finite=finite,
             gradients=sizes,

@@ -17,7 +17,7 @@ _TANH = ["tanh", "softsign", "erf", "rnn_tanh", "rnn_tanh_cell"]
 # For each bounded function, which outputs lie where it is flat.
 FLAT: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(_TANH, _near_one),
-    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: _near_one(2 * y - 1)),
+    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: (y - 0.5).abs() > 0.495),
     **dict.fromkeys(
         ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
     ),
@@ -34,14 +34,14 @@ def saturated_share(
         return _attention_share(named["query"], named["key"], named.get("scale"))
     if operation in GATED:
         return max(_share(_near_one(c)) for c in candidates(operation, args, result))
-    signal, values = real(args[0] if args else kwargs["input"]), real(result)
+    signal, values = args[0] if args else kwargs["input"], real(result)
     if operation == "softmax":
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
-        return _one_hot_share(signal, values, -1 if axis is None else axis)
+        return _one_hot_share(real(signal), values, -1 if axis is None else axis)
     flat = FLAT[operation](values)
-    if 2 * flat.count_nonzero().item() > flat.numel() and signal.shape == flat.shape:
-        flat = flat[signal > MASKED]
-    return _share(flat)
+    if (share := _share(flat)) > 0.5 and signal.shape == flat.shape:
+        return _share(flat[real(signal) > MASKED])
+    return share
 
 
 def _share(flat: Tensor) -> float:
