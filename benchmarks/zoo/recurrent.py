@@ -7,9 +7,9 @@ from functools import partial
 from torch import Tensor, nn
 
 from benchmarks.zoo import tasks as t
-from benchmarks.zoo.architectures import Init, Recurrent, constant, normal, refill
+from benchmarks.zoo.architectures import Init, Recurrent, constant, normal
 from benchmarks.zoo.labels import Case
-from benchmarks.zoo.wired import Wired
+from benchmarks.zoo.wired import tagger
 
 FILLS: dict[str, tuple[list[str], Init]] = {
     "uniform on (0, 1)": ([""], nn.init.uniform_),
@@ -25,15 +25,6 @@ FILLS: dict[str, tuple[list[str], Init]] = {
         for value in (1, 3)
     },
 }
-
-
-def tagger(kind: type[nn.Module], fills: dict[str, Init]) -> nn.Module:
-    return Wired(
-        lambda m, tokens: m.head(m.rnn(m.embed(tokens))[0]),
-        embed=nn.Embedding(t.VOCABULARY, 32),
-        rnn=refill(kind(32, 32, 2, batch_first=True), fills),
-        head=nn.Linear(32, t.VOCABULARY),
-    )
 
 
 def cases(kind: type[nn.Module]) -> Iterator[Case]:

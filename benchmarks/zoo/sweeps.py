@@ -67,7 +67,7 @@ ARCHITECTURES = [
     Case("GLU", partial(w.gated, 2)),
     Case("MLP-Mixer", w.mixer, t.ROWS),
     Case("LSTM", partial(a.Recurrent, nn.LSTM), t.ROWS),
-    Case("stacked GRU", w.stacked_gru, t.TOKENS),
+    Case("stacked GRU", partial(w.tagger, partial(nn.GRU, dropout=0.1), {}), t.TOKENS),
     Case("factorization", partial(w.factorized, normal(0.2)), t.TOKENS),
     Case("pre-norm", partial(a.Transformer, 2), t.TOKENS),
     Case("post-norm", partial(a.Transformer, 2, pre_norm=False), t.TOKENS),

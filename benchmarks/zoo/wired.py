@@ -106,11 +106,11 @@ def modulated(blocks: int = 2, width: int = 32) -> nn.Module:
     return nn.Sequential(nn.Linear(4, width), *(block() for _ in range(blocks)), head)
 
 
-def stacked_gru() -> nn.Module:
+def tagger(kind: Callable[..., nn.Module], fills: dict[str, Init]) -> nn.Module:
     return Wired(
-        lambda m, tokens: m.head(m.gru(m.embed(tokens))[0]),
+        lambda m, tokens: m.head(m.rnn(m.embed(tokens))[0]),
         embed=nn.Embedding(t.VOCABULARY, 32),
-        gru=nn.GRU(32, 32, 2, batch_first=True, dropout=0.1),
+        rnn=refill(kind(32, 32, 2, batch_first=True), fills),
         head=nn.Linear(32, t.VOCABULARY),
     )
 

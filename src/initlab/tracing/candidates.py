@@ -19,11 +19,11 @@ def candidates(operation: str, args: Sequence[Any], result: Tensor) -> Iterator[
     """Yield some candidate values of each layer, in its forward direction."""
     if operation.endswith("cell"):
         inputs, state, *weights = map_tensors(real, args)
-        yield _candidate(inputs, tensors_in(state)[0], *weights)
+        yield _candidate(operation, inputs, tensors_in(state)[0], *weights)
         return
     packed = args[0].dim() == 2  # Then the batch sizes come second.
     state, weights, biased, layers, _, _, both_ways = args[1 + packed : 8 + packed]
-    inputs, outputs = (_corner(_plain(t), args) for t in (args[0], result))
+    inputs, outputs = (_plain(_corner(t.detach(), args)) for t in (args[0], result))
     states = (_plain(t)[:, :EXAMPLES].chunk(layers) for t in tensors_in(state))
     count = len(weights) // layers
     for layer, state in enumerate(zip(*states, strict=True)):
@@ -35,7 +35,7 @@ def candidates(operation: str, args: Sequence[Any], result: Tensor) -> Iterator[
             hidden = getattr(torch, operation)(inputs, start, *one_layer)[0]
         first = state[0][:1]
         before = torch.cat([first, hidden[:-1, :, : first.shape[-1]]])
-        yield _candidate(inputs, before, *own[: 4 if biased else 2])
+        yield _candidate(operation, inputs, before, *own[: 4 if biased else 2])
         inputs = hidden
 
 
@@ -54,6 +54,7 @@ def _corner(sequences: Tensor, args: Sequence[Any]) -> Tensor:
 
 
 def _candidate(
+    operation: str,
     inputs: Tensor,
     hidden: Tensor,
     weight_ih: Tensor,
@@ -62,8 +63,7 @@ def _candidate(
     bias_hh: Tensor | None = None,
 ) -> Tensor:
     new, old = linear(inputs, weight_ih, bias_ih), linear(hidden, weight_hh, bias_hh)
-    # A GRU has three rows for each entry of its state, and an LSTM four or more.
-    if len(weight_hh) != 3 * hidden.shape[-1]:
+    if operation.startswith("lstm"):
         return (new + old).chunk(4, -1)[2].tanh()
     (new_reset, _, new), (old_reset, _, old) = new.chunk(3, -1), old.chunk(3, -1)
     return (new + (new_reset + old_reset).sigmoid() * old).tanh()

@@ -17,7 +17,7 @@ _TANH = ["tanh", "softsign", "erf", "rnn_tanh", "rnn_tanh_cell"]
 # For each bounded function, which outputs lie where it is flat.
 FLAT: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(_TANH, _near_one),
-    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: (y - 0.5).abs() > 0.495),
+    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: _near_one(2 * y - 1)),
     **dict.fromkeys(
         ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
     ),
