@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from benchmarks.zoo.architectures import Recurrent, constant, normal, refill
+from benchmarks.zoo.wired import tagger
 from initlab import diagnose
 from initlab.tracing.candidates import candidates
 
@@ -120,3 +121,17 @@ def test_a_needed_step_that_has_another_way_to_the_output_is_no_error(signs):
     assert recall(flipped, signs, labels).ok
     assert recall(bypassed, signs, labels).ok
     assert recall(Recurrent(nn.LSTM, 1), repeated, labels).ok
+
+
+def test_chaos_over_a_few_steps_is_an_error(x):
+    model = tagger(nn.GRU, dict.fromkeys(["weight_hh_l0", "weight_hh_l1"], normal(3)))
+    (finding,) = diagnose(model, torch.randint(64, (32, 8))).findings
+    assert (finding.severity, finding.chapter) == ("error", "recurrent-networks")
+
+
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_a_long_memory_is_not_chaos(x, nonlinearity):
+    make = partial(nn.RNN, nonlinearity=nonlinearity, bias=False)
+    fills = {"weight_hh_l0": nn.init.eye_, "weight_ih_l0": normal(0.003)}
+    report = diagnose(refill(Recurrent(make), fills), torch.randn(8, 1000, 8))
+    assert "exploding" not in [finding.kind for finding in report.findings]

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, layer_norm, mse_loss
 
 from benchmarks.zoo import architectures as zoo
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
-from benchmarks.zoo.wired import matrices
+from benchmarks.zoo.wired import class_token, matrices
 from initlab import diagnose
 from initlab.models import mlp
 from initlab.signals import propagate
@@ -314,6 +314,19 @@ def test_a_class_token_behind_layer_scale_is_not_a_vanishing_signal(x):
         head=nn.Linear(64, 10),
     )
     assert diagnose(model, x).findings == ()
+
+
+@pytest.mark.parametrize(("std", "severity"), [(1, "warning"), (30, "error")])
+def test_a_layer_scale_with_no_way_round_is_named(x, std, severity):
+    model = class_token(std)
+    (finding,) = diagnose(model, x).findings
+    assert finding.severity == severity and finding.fix.startswith("start gain ")
+
+
+def test_a_layer_scale_on_a_branch_is_not_blamed_for_a_faint_stream(x):
+    model = nn.Sequential(*plain(12, None)[:-1], zoo.residual(2, scale=1e-5))
+    (finding,) = diagnose(model, x).findings
+    assert finding.kind == "vanishing" and "scale" not in finding.fix
 
 
 def test_a_zero_gain_before_the_head_is_not_a_vanishing_signal(x):

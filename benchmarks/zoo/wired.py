@@ -106,6 +106,31 @@ def modulated(blocks: int = 2, width: int = 32) -> nn.Module:
     return nn.Sequential(nn.Linear(4, width), *(block() for _ in range(blocks)), head)
 
 
+def padded(normalize: Callable[[Tensor], Tensor], bias: Init | None) -> nn.Module:
+    """Read a digit's eight rows, and four of padding, each normalized by itself."""
+
+    def run(m: Any, rows: Tensor) -> Tensor:
+        features = normalize(m.embed(nn.functional.pad(rows, (0, 0, 0, 4))))
+        return torch.as_tensor(m.head(features.flatten(1)))
+
+    embed = nn.Linear(8, 32, bias=bias is not None)
+    if bias is not None:
+        bias(embed.bias)
+    return Wired(run, embed=embed, head=nn.Linear(12 * 32, 10))
+
+
+def class_token(std: float, gain: float = 1e-5) -> nn.Module:
+    """A learned token that sees the input only through a LayerScale, as in CaiT."""
+    model = Wired(
+        lambda m, x: m.head(m.token + m.gain * m.body(x)),
+        body=mlp([64] * 3),
+        head=nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 10)),
+    )
+    model.token = nn.Parameter(std * torch.randn(64))
+    model.gain = nn.Parameter(torch.full((64,), gain))
+    return model
+
+
 def tagger(kind: Callable[..., nn.Module], fills: dict[str, Init]) -> nn.Module:
     return Wired(
         lambda m, tokens: m.head(m.rnn(m.embed(tokens))[0]),

@@ -47,6 +47,9 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         first = shrunk
         fix = "start the gains of the normalization layers at one."
         chapter = "pytorch-defaults"
+    elif gain := _narrow_gain(start):
+        first, chapter = gain, "residual-networks"
+        fix = f"start {gain.weights[0]} at a factor of one: no signal goes round it."
     elif forgetful := _forgetful(products):
         first, (fix, chapter) = forgetful, memory.remedy(forgetful)
     elif first.operation in GATED:
@@ -58,6 +61,13 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         chapter = "pytorch-defaults"
     severity = severity_of(share < LEVERAGE.error)
     return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
+
+
+def _narrow_gain(run: Pass) -> Call | None:
+    """Find a small gain that carries what variation the output has."""
+    least = max(map(measures.sensitivity, run.heads), default=0.0) / ORDINARY
+    gains = filter(measures.is_small_gain, run.calls)
+    return next((call for call in gains if measures.sensitivity(call) > least), None)
 
 
 def _forgetful(products: list[Call]) -> Call | None:

@@ -128,9 +128,10 @@ def chaos(run: Pass) -> Finding | None:
         chapter = "edge-of-chaos"
     excused = shortcuts or measures.starved_batch_norm(run)
     # A steep first layer only picks high frequencies, as a sine network means it to.
-    later = [g for call, g in gains if call.steps or call not in run.products[:1]]
-    fatal = max(later, default=0.0) > AMPLIFICATION.error and not excused
-    severity = severity_of(fatal)
+    later = [g for call, g in gains if call not in run.products[:1]]
+    # A recurrence fails sooner, since one change to its weights acts at every step.
+    fatal = max(later, default=0.0) > AMPLIFICATION.error or any(c.steps for c in steep)
+    severity = severity_of(fatal and not excused)
     module = steep[-1].module  # The first that the backward pass meets.
     return Finding("exploding", severity, module, message, worst, 1, fix, chapter)
 

@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.thresholds import NEGLIGIBLE
+from initlab.diagnosis.thresholds import NEGLIGIBLE, ORDINARY
 from initlab.tracing import Call
 from initlab.tracing.calls import ACTIVATIONS, GAINS
 from initlab.tracing.candidates import GATED
@@ -14,6 +14,8 @@ SINGLE_EXAMPLE_SLACK = 30.0
 # With no output bias to limit it, the learning rate can make up for a weak path.
 FROZEN_HEAD_SLACK = 100.0
 HALF_OPEN_GATES = 0.25  # What two gates pass in a sound recurrent cell.
+# As a small gain grows, the layers behind it join in. The factor comes from training.
+OPENED_PATH = 5.0
 NORM_EPSILON = 1e-5  # What torch's normalization layers add to a variance.
 
 
@@ -65,7 +67,15 @@ def _pull_of_gain(call: Call, run: Pass) -> float:
     pull = call.gradient * call.source.variation
     if call in run.opened and call.operation.endswith("norm"):
         return pull / math.hypot(call.source.rms, NORM_EPSILON**0.5)
-    return pull if call.operation in GAINS else 0.0
+    if call.operation not in GAINS:
+        return 0.0
+    return pull * OPENED_PATH if is_small_gain(call) else pull
+
+
+def is_small_gain(call: Call) -> bool:
+    """Say whether a call multiplies a signal by a parameter far below one."""
+    entering = call.source.rms if call.source else 0.0
+    return call.operation in GAINS and call.size.rms < entering / ORDINARY
 
 
 def _pull_of_bias(call: Call, evidence: Evidence) -> float:
@@ -94,14 +104,19 @@ def amplifications(run: Pass) -> list[tuple[Call, float]]:
     Gradient times signal does not change when one layer is scaled up and the next
     down, so a norm or a small embedding does not pass for an explosion.
     """
+    at_end = sensitivity_at_end(run)
+    # Not a residual stream, in which a small class token can hold all the gradient.
+    layers = (c for c in run.calls if _is_layer(c))
+    return [(call, sensitivity(call) / at_end) for call in layers if at_end]
+
+
+def sensitivity_at_end(run: Pass) -> float:
+    """Return the sensitivity with which those of earlier calls are compared."""
     at_heads = [(call.gradient or 0.0) * _size(call, run) for call in run.heads]
     # A head's result can cancel to nothing, so what enters it counts as well.
     heads = set(run.heads)
     ends = [a for a, b in pairwise(run.calls) if b in heads and not a.fan_in]
-    at_end = max([*at_heads, *map(_sensitivity, run.outputs + ends[-1:])], default=0.0)
-    # Not a residual stream, in which a small class token can hold all the gradient.
-    layers = (c for c in run.calls if _is_layer(c))
-    return [(call, _sensitivity(call) / at_end) for call in layers if at_end]
+    return max([*at_heads, *map(sensitivity, run.outputs + ends[-1:])], default=0.0)
 
 
 def _is_layer(call: Call) -> bool:
@@ -117,7 +132,8 @@ def _size(call: Call, run: Pass) -> float:
     return call.size.rms
 
 
-def _sensitivity(call: Call) -> float:
+def sensitivity(call: Call) -> float:
+    """Return how much a relative disturbance of a call's result changes the loss."""
     # A recurrent layer hides its depth inside one call, so look at its input too.
     through_time = math.hypot(*call.steps) * (call.source.rms if call.source else 0.0)
     return max((call.gradient or 0.0) * call.spread, through_time)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from initlab.diagnosis import fading, growing, measures, memory
+from initlab.diagnosis import fading, growing, measures, memory, padding
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding
 from initlab.diagnosis.thresholds import (
@@ -19,7 +19,9 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
     if not start.products:
         return [*filter(None, [growing.saturation(start)])]
     saturated, chaos = growing.saturation(start), growing.chaos(evidence.woken)
-    if saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
+    if chaos and padding.spares_the_weights(evidence):
+        chaos = padding.flooded_bias(evidence)
+    elif saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
         saturated = replace(saturated, severity="error")
     share, entry = measures.leverage(evidence), _entry(evidence)
     bad_input = _input_scale(entry)

@@ -21,6 +21,8 @@ LEVERAGE = Limits(0.1, 0.02)
 LEVERAGE_OF_DATA = 0.2
 # How many times a relative disturbance grows on its way to the output.
 AMPLIFICATION = Limits(30.0, 100.0)
+# The same for a zero bias on rows of padding. Its first step ends their steepness.
+FLOOD = Limits(300.0, 3000.0)
 # How far an example's largest output lies from the batch's mean.
 OUTPUT_PEAK = Limits(12.0, 50.0)
 # The root mean square of the signal that the last layer multiplies.
