@@ -503,6 +503,13 @@ def blank(model, x):
     x.zero_()
 
 
+def limits_its_norm(model, x):
+    def limit(layer, args):
+        layer.weight.data = layer.weight.data.renorm(2, 0, 0.1)
+
+    model[2].register_forward_pre_hook(limit)
+
+
 def resets_its_weight(model, x):
     def reset(layer, args):
         layer.weight.data /= layer.weight.norm()
@@ -519,6 +526,7 @@ def resets_its_weight(model, x):
         (dead, "dies before 4.weight"),
         (blank, "all zero"),
         (resets_its_weight, "2.weight did not settle"),
+        (limits_its_norm, "2.weight did not settle"),
     ],
 )
 def test_a_failure_names_its_cause_and_changes_nothing(spoil, message):

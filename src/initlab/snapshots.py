@@ -3,7 +3,7 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -108,6 +108,12 @@ class Snapshot(_Contents):
             for device in {tensor.device for tensor in stored if not tensor.is_cpu}
         }
 
+    def hide_gradients(self) -> None:
+        """Until the next restore, keep ``.grad`` from a model that calls backward."""
+        for tensor, _, _, grad, _ in self._tensors:
+            if grad is not None:
+                tensor.grad = None
+
     def restore(self, keep: Collection[int] = ()) -> None:
         """Put everything back, except the values whose ``memory`` is in ``keep``."""
         super().restore(keep)
@@ -153,16 +159,23 @@ def preserved(parts: Parts) -> Iterator[None]:
     """Restore the model and the random generators on leaving, even after an error."""
     snapshot = Snapshot(parts)
     try:
+        snapshot.hide_gradients()
         yield
     finally:
         snapshot.restore()
 
 
 @contextmanager
-def borrowed(batch: Any, copy: Callable[[Tensor], Tensor]) -> Iterator[Any]:
+def borrowed(batch: Any) -> Iterator[Any]:
     """Lend a batch with copies of its tensors, then restore any other object in it."""
     rest = _Contents([batch], object, skip=tensors_in(batch))
     try:
-        yield map_tensors(copy, batch)
+        yield map_tensors(_private_copy, batch)
     finally:
         rest.restore()
+
+
+def _private_copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    # Only a leaf can have its flag set, and only a non-leaf can be changed in place.
+    return copy if tensor.is_leaf else copy.clone()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.result import Calibration, CalibrationError, Change, Skip
 from initlab.calibration.sharing import Sharing
-from initlab.calibration.sweep import Layer, Sweep
+from initlab.calibration.sweep import ZERO, GraphNeeded, Layer, Sweep
 from initlab.guards import (
     Parts,
     check_batch,
@@ -39,7 +40,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     one (0.2% in float16, 1.6% in bfloat16). The model runs in the mode it is in, so
     call this in training mode. Biases, buffers, gradients, the batch and the random
     generators are left as they were. Trained weights are rescaled like any others, so
-    freeze a pretrained part first.
+    freeze a pretrained part first. Freeze too a layer whose output should stay small,
+    such as a flow's log-scale, and check the result with :func:`diagnose`.
 
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
       weight or gain cuts off, normalization layers, and fused recurrent layers
@@ -85,19 +87,29 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     _check_batch_has_signal(tensors_in((args, kwargs)))
     snapshot = Snapshot(parts)
     try:
-        with torch.no_grad():
-            return _calibrate(parts, (args, kwargs), snapshot)
+        with suppress(GraphNeeded):
+            return _calibrate(parts, (args, kwargs), snapshot, graph=False)
+        snapshot.restore()
+        return _calibrate(parts, (args, kwargs), snapshot, graph=True)
     except BaseException:
         snapshot.restore()
         raise
 
 
-def _calibrate(parts: Parts, batch: Any, snapshot: Snapshot) -> Calibration:
+@torch.no_grad()
+def _calibrate(
+    parts: Parts, batch: Any, snapshot: Snapshot, graph: bool
+) -> Calibration:
     inventory, sharing = Inventory(parts), Sharing()
     steps: Steps = []
     for passes in range(1, MOST_PASSES + 1):
-        sweep = Sweep(inventory, sharing.held, first=passes == 1)
+        sweep = Sweep(inventory, sharing.held, first=passes == 1, graph=graph)
+        snapshot.hide_gradients()
         _run(parts.modules[""], batch, sweep)
+        for key, _ in steps:
+            # Ever larger factors end in zeros if the model divides by their norm.
+            if (layer := sweep.layers.get(key)) and layer.reason == ZERO:
+                raise _unsettled(layer, passes)
         sharing.adjust(sweep.layers)
         due = [(key, layer) for key, layer in sweep.layers.items() if layer.factor != 1]
         cached = _cached_weights(inventory, sweep) if steps or due else []
@@ -114,15 +126,23 @@ def _calibrate(parts: Parts, batch: Any, snapshot: Snapshot) -> Calibration:
             for module, name, weight in cached:
                 setattr(module, name, weight)
             return _account(inventory, sweep, sharing, steps, passes)
-    raise CalibrationError(
-        f"the factor for {due[0][1].name} did not settle in {MOST_PASSES} forward "
-        "passes: the model may reset that weight as it runs, or may not give the same "
-        "result twice from the same random state"
+    raise _unsettled(due[0][1], MOST_PASSES)
+
+
+def _unsettled(layer: Layer, passes: int) -> CalibrationError:
+    return CalibrationError(
+        f"the factor for {layer.name} did not settle in {passes} forward passes: the "
+        "model may reset or constrain that weight as it runs (then freeze it), or may "
+        "not give the same result twice from the same random state"
     )
 
 
 def _run(model: nn.Module, batch: Any, sweep: Sweep) -> None:
-    with borrowed(batch, torch.clone) as (args, kwargs), sweep.watching():
+    with (
+        torch.set_grad_enabled(sweep.graph),
+        borrowed(batch) as (args, kwargs),
+        sweep.watching(),
+    ):
         output = model(*args, **kwargs)
     # A starved layer is harmless if the signal goes round it, as in a residual block.
     if sweep.first_starved is not None and not sweep.met_zero_weight:

@@ -28,6 +28,11 @@ INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
 AT_TARGET = "its output already has unit variance"
+_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
+
+class GraphNeeded(BaseException):  # No Exception, which the model might catch.
+    """The model takes a gradient as it runs, and this pass builds no graph."""
 
 
 @dataclass(slots=True)
@@ -71,9 +76,12 @@ class Sweep(Interceptor):
         inventory: The model's tensors.
         held: The places of handles whose factor is chosen between passes.
         first: Whether this is the first pass, in which few layers will be on target.
+        graph: Whether the pass runs with gradients on.
     """
 
-    def __init__(self, inventory: Inventory, held: set[Hashable], first: bool) -> None:
+    def __init__(
+        self, inventory: Inventory, held: set[Hashable], first: bool, graph: bool
+    ) -> None:
         super().__init__(inventory.custom_layers)
         self.origins = inventory.origins.copy()
         self.layers: dict[Hashable, Layer] = {}
@@ -82,6 +90,7 @@ class Sweep(Interceptor):
         self.touched: set[int] = set()  # Memory that the model may have written to.
         self.first_starved: str | None = None
         self.met_zero_weight = False
+        self.graph = graph
         self._inventory = inventory
         self._held = held
         self._first = first
@@ -105,6 +114,8 @@ class Sweep(Interceptor):
             product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
             return self._run_layer(product)
+        if func in _DIFFERENTIATING and not self.graph:
+            raise GraphNeeded
         bare = self.met_zero_weight and operation in DROPOUT and _is_bare_bias(args[0])
         result = func(*args, **kwargs)
         if bare:
@@ -275,9 +286,7 @@ class Sweep(Interceptor):
 
 
 def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
-    if rest is None:
-        return share.mul_(factor)
-    return torch.add(rest, share, alpha=factor, out=share)
+    return share.mul_(factor) if rest is None else torch.add(rest, share, alpha=factor)
 
 
 def _is_bare_bias(signal: Tensor) -> bool:

@@ -99,7 +99,7 @@ class Probe:
     @contextmanager
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
         torch.clear_autocast_cache()  # It would serve the weights before a trial step.
-        with borrowed(self.batch, _private_copy) as (args, kwargs):
+        with borrowed(self.batch) as (args, kwargs):
             with watching, patch.object(CheckpointFunction, "apply", _checkpoint):
                 output = self.parts.modules[""](*args, **kwargs)
             yield output
@@ -163,11 +163,6 @@ def _checkpoint(run: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
     needed = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=keep_rng)
-
-
-def _private_copy(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().clone()
-    return copy.requires_grad_().clone() if tensor.requires_grad else copy
 
 
 def _float_tensors(output: object) -> list[Tensor]:
