@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import layer_norm, normalize, pad, rms_norm
 
 from benchmarks.zoo.architectures import batch_normed, constant, normal
-from benchmarks.zoo.wired import padded
+from benchmarks.zoo.unusual import padded
 from initlab import diagnose
 
 cosine = partial(normalize, dim=-1)

@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy, layer_norm, mse_loss
 
 from benchmarks.zoo import architectures as zoo
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
-from benchmarks.zoo.wired import class_token, matrices
+from benchmarks.zoo.unusual import class_token
+from benchmarks.zoo.wired import matrices
 from initlab import diagnose
 from initlab.models import mlp
 from initlab.signals import propagate

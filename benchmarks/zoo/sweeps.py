@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from benchmarks.zoo import architectures as a
-from benchmarks.zoo import recurrent
+from benchmarks.zoo import recurrent, unusual
 from benchmarks.zoo import tasks as t
 from benchmarks.zoo import wired as w
 from benchmarks.zoo.architectures import Init, constant, he, normal, plain
@@ -122,27 +122,5 @@ DEPTHS = [
         task=t.TOKENS,
     ),
 ]
-
-
-def paddings() -> Iterator[Case]:
-    """Yield rows of zeros into a normalization, behind no bias or a zero one."""
-    for eps in (1e-2, 1e-3, 1e-4, 1e-12):
-        make = partial(w.padded, partial(_to_length_five, eps=eps))
-        sound = Case(f"padding, epsilon {eps}", partial(make, None), t.ROWS)
-        yield sound
-        yield Case(
-            f"{sound.name}, zero bias", partial(make, constant(0)), t.ROWS, sound
-        )
-
-
-def _to_length_five(rows: Tensor, eps: float) -> Tensor:
-    return 5 * nn.functional.normalize(rows, dim=-1, eps=eps)
-
-
-OPEN = Case("class token, gain 1", partial(w.class_token, 0.02, 1.0))
-TOKENS = [
-    Case(f"class token of std {std}", partial(w.class_token, std), sound=OPEN)
-    for std in (0.02, 1, 3, 10, 100)
-]
 SPOILED = [case for sound in ARCHITECTURES for case in spoiled(sound)]
-CASES = [*SPOILED, *DEPTHS, *recurrent.CASES, *paddings(), *TOKENS]
+CASES = [*SPOILED, *DEPTHS, *recurrent.CASES, *unusual.CASES]

@@ -14,15 +14,13 @@ from initlab.models import mlp
 class Wired(nn.Module):
     """Named parts, and a function that runs them."""
 
-    def __init__(
-        self, run: Callable[[Any, Tensor], Tensor], **parts: nn.Module
-    ) -> None:
+    def __init__(self, run: Callable[[Any, Tensor], Any], **parts: nn.Module) -> None:
         super().__init__()
         self.run = run
         for name, part in parts.items():
             self.add_module(name, part)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         return self.run(self, x)
 
 
@@ -104,31 +102,6 @@ def modulated(blocks: int = 2, width: int = 32) -> nn.Module:
 
     head = refill(nn.Linear(width, 1), {"": constant(0)})
     return nn.Sequential(nn.Linear(4, width), *(block() for _ in range(blocks)), head)
-
-
-def padded(normalize: Callable[[Tensor], Tensor], bias: Init | None) -> nn.Module:
-    """Read a digit's eight rows, and four of padding, each normalized by itself."""
-
-    def run(m: Any, rows: Tensor) -> Tensor:
-        features = normalize(m.embed(nn.functional.pad(rows, (0, 0, 0, 4))))
-        return torch.as_tensor(m.head(features.flatten(1)))
-
-    embed = nn.Linear(8, 32, bias=bias is not None)
-    if bias is not None:
-        bias(embed.bias)
-    return Wired(run, embed=embed, head=nn.Linear(12 * 32, 10))
-
-
-def class_token(std: float, gain: float = 1e-5) -> nn.Module:
-    """A learned token that sees the input only through a LayerScale, as in CaiT."""
-    model = Wired(
-        lambda m, x: m.head(m.token + m.gain * m.body(x)),
-        body=mlp([64] * 3),
-        head=nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 10)),
-    )
-    model.token = nn.Parameter(std * torch.randn(64))
-    model.gain = nn.Parameter(torch.full((64,), gain))
-    return model
 
 
 def tagger(kind: Callable[..., nn.Module], fills: dict[str, Init]) -> nn.Module:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 _TENSORS = {Tensor, nn.Parameter}
 SCALARS = {type(None), bool, int, float, str}
@@ -90,7 +91,7 @@ def uncompiled() -> Iterator[None]:
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """List the tensors inside nested tuples, lists, mappings and dataclasses."""
+    """List the tensors in tuples, lists, mappings, dataclasses and distributions."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, _SEQUENCES):
@@ -141,6 +142,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _fields(value: object) -> dict[str, object]:
+    if isinstance(value, Distribution):
+        return vars(value)
     if isinstance(value, type) or not dataclasses.is_dataclass(value):
         return {}
     return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}

@@ -24,6 +24,7 @@ class Pass:
             pass, with that size.
         hidden: The calls whose whole gradient came through those.
         outputs: The model's outputs, in the form of calls.
+        faint: The place among them of one whose last layers get little variation.
         peak: How far an example's largest output typically lies from the batch mean.
         growth: How the loss grows with the output, if a loss was given.
         residuals: That loss's gradient at the first output that it uses.
@@ -41,6 +42,7 @@ class Pass:
     opened: dict[Call, float]
     hidden: set[Call]
     outputs: list[Call]
+    faint: int | None
     peak: float
     growth: Growth | None
     residuals: Tensor | None
@@ -82,6 +84,8 @@ class Evidence:
         norms: The norm of each parameter.
         inputs: The tensors of the batch.
         varied: Whether the batch holds at least two different examples.
+        faint_output: If one of several outputs hardly varies, a pass back from that
+            one alone, with only the calls that lead to it.
     """
 
     start: Pass
@@ -93,3 +97,8 @@ class Evidence:
     norms: dict[str, float]
     inputs: list[Tensor]
     varied: bool
+    faint_output: Pass | None
+
+    def matrices(self, call: Call) -> list[str]:
+        """Name the parameters with two axes or more that a call used."""
+        return [name for name in call.weights if self.parameters[name].dim() > 1]

@@ -1,11 +1,12 @@
 """Signals that fade with depth."""
 
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
 from initlab.diagnosis import measures, memory
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding, severity_of
+from initlab.diagnosis.report import Finding, place, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
     LEVERAGE,
@@ -61,6 +62,17 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         chapter = "pytorch-defaults"
     severity = severity_of(share < LEVERAGE.error)
     return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
+
+
+def vanishing_output(evidence: Evidence) -> Finding | None:
+    """Report an output that cannot be learned, although another can."""
+    if (run := evidence.faint_output) is None:
+        return None
+    finding = vanishing(measures.leverage(replace(evidence, start=run)), run)
+    which = (
+        f"This concerns the output that comes from {place(run.products[-1].module)}."
+    )
+    return finding and replace(finding, message=f"{finding.message} {which}")
 
 
 def _narrow_gain(run: Pass) -> Call | None:

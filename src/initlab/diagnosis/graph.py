@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from initlab.diagnosis.thresholds import LEVERAGE
 from initlab.tracing import Call
 
 
@@ -25,3 +26,28 @@ def crossings(
                 else:
                     pending.appendleft((parent, paid))
     return {call: fewest[call.node] for call in calls if call.node in fewest}
+
+
+def faint_output(outputs: list[Call], depths: dict[Call, int]) -> int | None:
+    """Find, among several outputs, one whose last layers get little that varies.
+
+    The others would hide it from a measure of the whole model.
+    """
+    heads = {call: _varying_share(call) for call, depth in depths.items() if not depth}
+    if len(outputs) < 2 or min(heads.values(), default=1) >= LEVERAGE.warning:
+        return None
+    shares = {}
+    for place, output in enumerate(outputs):
+        behind = crossings([output.node], depths, depths) if output.gradient else {}
+        last = {call for call, depth in behind.items() if not depth}
+        # An output that no data reach, such as a learned prior, is rightly constant.
+        if last != heads.keys() and any(map(_varying_share, behind)):
+            shares[place] = max(map(_varying_share, last))
+    faint = [place for place, share in shares.items() if share < LEVERAGE.warning]
+    return min(faint, key=shares.__getitem__, default=None)
+
+
+def _varying_share(call: Call) -> float:
+    """Return the variation of a layer's input, beside that input's size or a bias's."""
+    rms, variation = call.source or (1.0, None)
+    return 1.0 if variation is None else variation / max(1.0, rms)

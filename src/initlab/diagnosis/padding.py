@@ -25,7 +25,7 @@ def spares_the_weights(evidence: Evidence) -> bool:
 def _felt(call: Call, evidence: Evidence) -> float:
     """Measure a call's sensitivity at its weight, if that is trained and not zero."""
     gradients, norms = evidence.start.gradients, evidence.norms
-    matrices = [name for name in call.weights if evidence.parameters[name].dim() > 1]
+    matrices = evidence.matrices(call)
     if not matrices or not all(gradients.get(n) and norms[n] for n in matrices):
         return measures.sensitivity(call)
     return max(

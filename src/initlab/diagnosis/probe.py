@@ -1,8 +1,10 @@
 """One forward and backward pass, as training would make it."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -11,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from initlab.diagnosis.evidence import Pass
-from initlab.diagnosis.graph import crossings
+from initlab.diagnosis.graph import crossings, faint_output
 from initlab.diagnosis.outputs import growth, only_masked, peak
 from initlab.guards import Parts, tensors_in, uncompiled
 from initlab.snapshots import borrowed
@@ -75,14 +77,16 @@ class Probe:
             unreached = {*calls} - crossings(every_root, calls).keys()
         severed = crossings(recorder.severed, unreached) if unreached else {}
         behind_zeros = crossings(roots, calls, opened) if opened else {}
+        depths = crossings(roots, products, products)
         run = Pass(
             calls=calls,
-            depths=crossings(roots, products, products),
+            depths=depths,
             unreached=unreached,
             detached={call for call in unreached if call in severed or not call.node},
             opened=opened,
             hidden={call for call, zeros in behind_zeros.items() if zeros},
             outputs=outputs,
+            faint=faint_output(outputs, depths),
             peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
             growth=growth(ends[0], used),
             residuals=used[0][1] if used else None,
@@ -95,6 +99,13 @@ class Probe:
         for call in [*calls, *outputs]:
             call.node = None  # Node and hook refer to each other, and would never go.
         return run, {n: g for n, g in found.items() if g is not None and sizes[n]}
+
+    def watch_one(self, place: int, wanted: dict[str, Tensor]) -> Pass:
+        """Run a recorded pass back from one output; keep the calls that lead to it."""
+        alone = copy.copy(self)
+        alone.loss = lambda output: _random_projection(_float_tensors(output)[place])
+        run, _ = alone.watch(wanted)
+        return replace(run, calls=[c for c in run.calls if c.gradient is not None])
 
     @contextmanager
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:

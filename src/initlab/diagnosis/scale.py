@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from initlab.diagnosis import fading, growing, measures, memory, padding
+from initlab.diagnosis import fading, growing, large, measures, memory, padding
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding
+from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
     LEVERAGE,
     LEVERAGE_OF_DATA,
     ORDINARY,
+    TYPICAL_FEATURE,
 )
 from initlab.tracing import Call, measurable, size_of
 
@@ -24,15 +25,17 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
     elif saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
         saturated = replace(saturated, severity="error")
     share, entry = measures.leverage(evidence), _entry(evidence)
-    bad_input = _input_scale(entry)
+    bad_input = _uneven_input(entry) or _input_scale(entry)
+    if bad_input and bad_input.severity == "error":
+        return [bad_input]
     if bad_input and share is not None and _starved_by_input(share, entry):
         message = (
             f"{bad_input.message} That leaves the layers a leverage of only "
             f"{share:.2g} on the differences between examples."
         )
         return [replace(bad_input, severity="error", message=message)]
-    faint = fading.vanishing(share, start)
-    symptoms = [f for f in (saturated, growing.too_large(start), chaos, faint) if f]
+    faint = fading.vanishing(share, start) or fading.vanishing_output(evidence)
+    symptoms = [f for f in (saturated, large.too_large(start), chaos, faint) if f]
     symptoms += filter(None, [memory.out_of_reach(evidence.woken)])
     if not symptoms:
         lesser = (
@@ -56,16 +59,18 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
 def _entry(evidence: Evidence) -> Call:
     """Return the layer that a raw argument reaches first, or else the first of all."""
     products = evidence.start.products
+    # Not a layer that reads a first hidden state of zeros.
+    first = next((c for c in products if not c.source or c.source.rms), products[0])
     for call in evidence.start.calls:
         if call.fan_in and call.source and call.source.rms > ORDINARY:
             sizes = (size_of(t).rms for t in evidence.inputs if measurable(t))
             raw = any(
                 0.1 < size / call.source.rms < 10 for size in sizes if size > ORDINARY
             )
-            return call if raw else products[0]
+            return call if raw else first
         if call.weights and call.size.rms > ORDINARY:
             break  # From here on, the weights may be to blame.
-    return products[0]
+    return first
 
 
 def _input_scale(first: Call) -> Finding | None:
@@ -84,6 +89,25 @@ def _input_scale(first: Call) -> Finding | None:
     fix = "subtract the training set's mean and divide by its standard deviation."
     return Finding(
         "input-scale", "warning", first.module, message, measured, 1, fix, "layer-scale"
+    )
+
+
+def _uneven_input(first: Call) -> Finding | None:
+    """Find a few large features, which limit the rate at which the rest are learned."""
+    if first.typical is None or first.source is None:
+        return None
+    rms, variation = first.source.rms, first.source.variation or 0.0
+    share = first.typical / (variation if first.centred else rms)
+    if share >= TYPICAL_FEATURE.warning or first.typical > variation / 2:
+        return None
+    message = (
+        f"A few features drown the rest: the input has rms {rms:.2g}, and a typical "
+        f"feature varies by {first.typical:.2g}."
+    )
+    fix = "standardize each feature by its own mean and standard deviation."
+    severity = severity_of(share < TYPICAL_FEATURE.error)
+    return Finding(
+        "input-scale", severity, first.module, message, share, 1, fix, "layer-scale"
     )
 
 

@@ -7,6 +7,7 @@ from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, count, owner, place, severity_of
 from initlab.tracing import Call, measurable, norm
+from initlab.tracing.calls import RECURRENT
 
 
 def non_finite(evidence: Evidence) -> Finding | None:
@@ -60,15 +61,32 @@ def no_gradient(evidence: Evidence) -> Finding | None:
     """Find weights whose gradient stays zero or absent after the others have moved."""
     woken = evidence.woken
     first_uses: dict[str, Call] = {}
+    unfed = awaiting_input(evidence)
     for call in woken.calls:
-        for name in call.weights:
-            if name in woken.gradients and evidence.parameters[name].dim() > 1:
+        for name in evidence.matrices(call):
+            if name in woken.gradients and name not in unfed:
                 first_uses.setdefault(name, call)
     return (
         _dead(first_uses, evidence)
         or _cut_off(first_uses, woken)
         or _dead_units(first_uses, evidence)
     )
+
+
+def awaiting_input(evidence: Evidence) -> list[str]:
+    """Name the weights that lack a gradient because they were handed zeros.
+
+    A first hidden state is the usual case. The zeros are no layer's doing.
+    """
+    gradients, names = evidence.woken.gradients, []
+    for call in evidence.woken.calls:
+        blank = call.source is not None and call.source.rms == 0
+        if call.size.rms == 0 and not blank:
+            break
+        recurrent = call.operation.removesuffix("_cell") in RECURRENT
+        if blank or (recurrent and gradients.get(call.weights[0])):
+            names += [n for n in evidence.matrices(call) if gradients.get(n) == 0]
+    return names
 
 
 def _found(module: str, fatal: bool, message: str, fix: str, chapter: str) -> Finding:

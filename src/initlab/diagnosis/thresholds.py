@@ -19,6 +19,8 @@ class Limits(NamedTuple):
 LEVERAGE = Limits(0.1, 0.02)
 # Small weights grow in training and small data do not, so there less is too little.
 LEVERAGE_OF_DATA = 0.2
+# How much a typical feature varies, as a share of the whole input's size.
+TYPICAL_FEATURE = Limits(0.25, 0.125)
 # How many times a relative disturbance grows on its way to the output.
 AMPLIFICATION = Limits(30.0, 100.0)
 # The same for a zero bias on rows of padding. Its first step ends their steepness.

@@ -31,25 +31,30 @@ def _clones(evidence: Evidence) -> Finding | None:
     for call in woken.calls:
         if call.units is None or call.unit_gradients is None:
             continue
-        # Outputs may be alike. A table's columns are hidden if a product sums them.
+        if not any(woken.gradients.get(name) for name in call.weights):
+            continue
+        # A table's columns are hidden if a product sums them.
         summed = call.fan_in == 1 and all(
             o.shape[-1:] != call.shape[-1:] for o in woken.outputs
         )
-        if call in woken.heads and not summed:
+        groups = _group_sizes(call.units, call.unit_gradients)
+        units, distinct = sum(groups), len(groups)
+        # Outputs may be alike, as are classes that the batch lacks. Only if each has
+        # a twin, of several sorts, are they the components of a mixture.
+        if call in woken.heads and not summed and (distinct == 1 or 1 in groups):
             continue
-        if any(woken.gradients.get(name) for name in call.weights):
-            units, distinct = _count_units(call.units, call.unit_gradients)
-            if distinct < units:
-                few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
-                tied.append(
-                    (few and 2 * units > len(call.units), call, units, distinct)
-                )
+        if distinct < units:
+            few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
+            tied.append((few and 2 * units > len(call.units), call, units, distinct))
     if not tied:
         return None
     fatal, call, units, distinct = max(tied, key=lambda entry: entry[0])
+    shared = "incoming and outgoing weights"
+    if call in woken.heads and call.fan_in > 1:
+        shared = "weights and their part in the loss"
     message = (
-        f"{units} units act as {distinct}: they share their incoming and outgoing "
-        f"weights, so they get the same updates ({count(len(tied), 'call')} affected)."
+        f"{units} units act as {distinct}: they share their {shared}, so they get the "
+        f"same updates ({count(len(tied), 'call')} affected)."
     )
     fix = f"draw the entries of {_matrix(call, evidence)} independently at random."
     severity = severity_of(fatal)
@@ -70,38 +75,36 @@ def _matrix(call: Call, evidence: Evidence) -> str:
 
 
 @np.errstate(all="ignore")  # A sketch may hold infinities, of which NumPy would warn.
-def _count_units(values: Tensor, gradients: Tensor) -> tuple[int, int]:
-    """Count the units that get a gradient, and how many of them are distinct."""
+def _group_sizes(values: Tensor, gradients: Tensor) -> list[int]:
+    """Sort the units that get a gradient into groups of equals, and count each."""
     # NumPy has cheaper calls than torch, and these arrays are tiny.
     sketch = torch.cat([gradients, values], 1).double().numpy()
     parts = [0, gradients.shape[1]]
     sketch = sketch[sketch[:, : parts[1]].any(1)]
     if len(sketch) < 2:
-        return len(sketch), len(sketch)
+        return [1] * len(sketch)
     # Sorting brings equal units together, so only neighbours need comparing.
     sketch = sketch[(sketch / abs(sketch).max(0).clip(1e-300)).sum(1).argsort()]
     gaps = np.add.reduceat((sketch[1:] - sketch[:-1]) ** 2, parts, axis=1)
     sizes = np.add.reduceat(sketch[1:] ** 2, parts, axis=1)
-    return len(sketch), 1 + int((gaps > thresholds.SAME_UNIT**2 * sizes).any(1).sum())
+    parted = (gaps > thresholds.SAME_UNIT**2 * sizes).any(1)
+    counts: list[int] = np.bincount(np.append(0, parted.cumsum())).tolist()
+    return counts
 
 
 def _constant_layers(evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
     start = evidence.start
-    layers = {
-        call: name
-        for call in start.depths
-        for name in call.weights
-        if name in start.gradients and evidence.parameters[name].dim() > 1
-    }
-    constant = [call for call, name in layers.items() if _is_constant(name, evidence)]
+    layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
+    constant = [call for call in layers if _is_constant_layer(call, evidence)]
     depths = {start.depths[call] for call in constant}
     chained = [call for call in constant if start.depths[call] - 1 in depths]
     if not chained:
         return None
     in_a_row = 1 + len({start.depths[call] for call in chained})
+    first = _matrix(chained[0], evidence)
     message = (
-        f"{len(constant)} layers have constant weights, first {layers[chained[0]]}. "
+        f"{len(constant)} layers have constant weights, first {first}. "
         "Their units share all incoming and outgoing weights, and can part only slowly."
     )
     fix = "draw those weights independently at random."
@@ -112,10 +115,16 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     )
 
 
+def _is_constant_layer(call: Call, evidence: Evidence) -> bool:
+    # With one input each, as in a depthwise filter, the units read different things.
+    names = [n for n in evidence.matrices(call) if evidence.parameters[n].shape[1] > 1]
+    # All of them, since a random mean beside a constant spread parts the units.
+    return bool(names) and all(_is_constant(name, evidence) for name in names)
+
+
 def _is_constant(name: str, evidence: Evidence) -> bool:
     weight, size = evidence.parameters[name], evidence.norms[name]
-    # With one input each, as in a depthwise filter, the units read different things.
-    if not size or not measurable(weight) or weight.shape[1] < 2:
+    if not size or not measurable(weight):
         return False
     first = weight.data[(0,) * weight.dim()].item()
     plausible = math.isclose(abs(first) * weight.numel() ** 0.5, size, rel_tol=0.01)

@@ -80,7 +80,9 @@ def _missing_evidence(evidence: Evidence) -> Finding | None:
         )
     if not any(call.weights and call.gradient for call in evidence.woken.calls):
         message = "No use of a weight could be watched."
-        return _no_evidence(message, "pass the plain module, before scripting it.")
+        return _no_evidence(
+            message, "pass the plain module, outside any script or torch.func call."
+        )
     return None
 
 
@@ -99,6 +101,8 @@ def _unseen(evidence: Evidence) -> list[str]:
             f"{count(len(idle), 'trainable parameter')} took no part in this "
             f"backward pass: {_some(idle)}."
         )
+    if unfed := structure.awaiting_input(evidence):
+        notes.append(f"the effect of {_some(unfed)}, given only zeros in this batch.")
     if start.unmeasured:
         names = [place(name) for name in sorted(start.unmeasured)]
         notes.append(f"the inside of {_some(names)}, whose values cannot be read.")

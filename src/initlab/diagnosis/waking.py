@@ -26,6 +26,7 @@ def gather(probe: Probe) -> Evidence:
     # A bias can lack a gradient for a harmless reason, such as a norm after it.
     matrices = [name for name, p in trainable.items() if p.dim() > 1]
     start, fresh = probe.watch(trainable)
+    alone = None if start.faint is None else probe.watch_one(start.faint, trainable)
     woken, seen, steps = start, dict(start.gradients), 0
     dormant = zero_units(start, trainable)
     wake(dormant, fresh)
@@ -54,7 +55,7 @@ def gather(probe: Probe) -> Evidence:
     inputs = [t.transpose(0, 1) if _has_time_first(t, start) else t for t in inputs]
     varied = _varied(inputs)
     return Evidence(
-        start, woken, steps, dormant, parameters, buffers, norms, inputs, varied
+        start, woken, steps, dormant, parameters, buffers, norms, inputs, varied, alone
     )
 
 

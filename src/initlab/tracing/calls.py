@@ -15,13 +15,14 @@ RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DROPOUT = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 # These read a weight's type or shape and ignore its values.
 CASTS = {"to", "type_as", "view_as", "reshape_as", "expand_as", "new_tensor"}
+GAINS = {"mul", "rmul", "imul", "addcmul"}
+ARITHMETIC = {*GAINS, "add", "radd", "iadd", "sub", "rsub", "div", "truediv", "lerp"}
 # These use a weight entry by entry, so it has no fan-in whatever its shape.
 ENTRYWISE = {
-    *("add", "radd", "iadd", "sub", "rsub", "mul", "rmul", "imul", "div", "truediv"),
-    *("addcmul", "lerp", "pow", "where", "cat", "concat", "stack"),
+    *ARITHMETIC,
+    *("pow", "where", "masked_fill", "cat", "concat", "stack"),
     *("layer_norm", "rms_norm"),
 }
-GAINS = {"mul", "rmul", "imul", "addcmul"}
 # These remove from each unit its mean over the batch or the positions.
 CENTRING = {"batch_norm", "instance_norm"}
 ACTIVATIONS = {
@@ -45,6 +46,7 @@ class Call:
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
+        typical: That signal's median variation by feature, if it is large raw data.
         saturated: The share of a bounded function's outputs where it is flat.
         centred: Whether a normalization then removed each unit's mean.
         gradient: The norm of the gradient at the result, if any arrived.
@@ -63,6 +65,7 @@ class Call:
     fan_in: int = 0
     unit_axis: int = -1
     source: Size | None = None
+    typical: float | None = None
     saturated: float = 0.0
     centred: bool = False
     gradient: float | None = None

@@ -14,10 +14,12 @@ from initlab.tracing import calls
 from initlab.tracing.calls import Call
 from initlab.tracing.examples import Examples
 from initlab.tracing.interceptor import Interceptor, unwatched
+from initlab.tracing.provenance import Provenance
 from initlab.tracing.saturation import BOUNDED, saturated_share
-from initlab.tracing.sizes import Size, measurable
+from initlab.tracing.sizes import Size, measurable, typical_variation
 
 _RESULTS = (Tensor, tuple)
+LARGE_DATA = 2.0  # In data that vary more, a few features may be drowning the rest.
 
 
 class Recorder(Interceptor):
@@ -60,12 +62,8 @@ class Recorder(Interceptor):
         self._last_entered = ""
         self._measured: dict[int, tuple[weakref.ref[Tensor], int, Call]] = {}
         self._untouched: weakref.ref[Tensor] | None = None  # The last call's result.
-        # Tensors made from the model's own tensors alone, such as a transposed or
-        # normalized weight, with the parameters behind each. Holding one keeps its id.
-        self._own: dict[int, tuple[Tensor, tuple[str, ...]]] = {
-            **{id(buffer): (buffer, ()) for buffer in parts.buffers.values()},
-            **{id(p): (p, (name,)) for name, p in parts.parameters.items()},
-        }
+        self._provenance = Provenance(parts)
+        self._own = self._provenance.own
 
     def watch_outputs(self, tensors: list[Tensor]) -> list[Call]:
         """Measure the model's outputs, apart from its calls, which ends the pass."""
@@ -91,34 +89,24 @@ class Recorder(Interceptor):
             args = (_with_own_gradient(args[0]), *args[1:])
             if _takes_time_first(args):
                 self.examples.note_time_first(args[0])
-        elif operation == "setitem" and not isinstance(args[0], nn.Parameter):
-            self._own.pop(id(args[0]), None)  # Data may have been written into it.
+        elif operation == "setitem":
+            self._provenance.overwritten(args[0])
+        elif self._provenance.noise and operation in calls.ARITHMETIC:
+            # Before any layer has run, noise is the data, as it is for a generator.
+            if self.last_product is not None:
+                self.noisy |= self._provenance.share_noise(args)
         elif operation in ("detach", "data"):
             self.severed += [tensor.grad_fn for tensor in args[:1]]
         elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
             before.centred = True
         result = func(*args, **kwargs)
-        if operation == "randn_like" and args and args[0].requires_grad:
-            # A variational layer's noise would pass for variation, like dropout's.
-            self.noisy = True
-            return result[:1].expand_as(result).clone() if result.dim() > 1 else result
         if not isinstance(result, _RESULTS) or isinstance(result, torch.Size):
             return result
         operands = tensors_in([*args, *kwargs.values()])
         if operation in calls.CASTS:
             operands = operands[:1]
-        own, signals = self._own, []
-        weights: tuple[str, ...] = ()
-        for tensor in operands:
-            if id(tensor) in own:
-                weights += own[id(tensor)][1]
-            else:
-                signals.append(tensor)
-        weights = tuple(dict.fromkeys(weights))
-        if operands and not signals:
-            for tensor in tensors_in(result):
-                own.setdefault(id(tensor), (tensor, weights))
-        elif weights or operation in calls.ACTIVATIONS:
+        weights, signals = self._provenance.follow(operation, operands, result)
+        if signals and (weights or operation in calls.ACTIVATIONS):
             if isinstance(result, Tensor) and weights:
                 result = self._as_signal(result, operands[0])
             try:
@@ -165,8 +153,8 @@ class Recorder(Interceptor):
         if result is not first_operand and result._base is not None:
             # A view loses its gradient hook if it is later changed in place.
             return result.clone()
-        if id(result) in self._own and not isinstance(result, nn.Parameter):
-            del self._own[id(result)]
+        if id(result) in self._own:
+            self._provenance.overwritten(result)
         return result
 
     def _record(self, operation: str, args: Sequence[Any], result: Any) -> Call | None:
@@ -206,6 +194,9 @@ class Recorder(Interceptor):
         call.fan_in, call.unit_axis = calls.layout(
             call.operation, weight, signal, leads
         )
+        entering = call.source if self.last_product is None else None
+        if call.fan_in > 1 and entering and (entering.variation or 0) > LARGE_DATA:
+            call.typical = typical_variation(signal, call.unit_axis)
         if call.fan_in:
             self.last_product = tensors_in(result)[0].detach()
             call.look_for_equal_units(self.last_product)

@@ -63,6 +63,13 @@ def _norm(values: Tensor) -> float:
     return largest * float(torch.linalg.vector_norm(values / largest))
 
 
+def typical_variation(tensor: Tensor, feature_axis: int) -> float | None:
+    """Return the median deviation of the features that vary at all."""
+    by_feature = real(tensor).movedim(feature_axis, 0).flatten(1)
+    varying = by_feature[by_feature.amax(1) > by_feature.amin(1)]
+    return varying.std(1).median().item() if len(varying) else None
+
+
 def size_of(tensor: Tensor) -> Size:
     """Measure a signal whose first axis longer than one counts the examples."""
     values = real(tensor)

@@ -1,0 +1,111 @@
+"""Outputs that are too large, and what made them so."""
+
+import math
+from itertools import pairwise
+
+from initlab.diagnosis import measures
+from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.fading import REDRAW
+from initlab.diagnosis.report import Finding, severity_of
+from initlab.diagnosis.thresholds import ORDINARY, OUTPUT_PEAK, SATURATION, SIGNAL
+from initlab.tracing import Call
+
+
+def too_large(run: Pass) -> Finding | None:
+    """Blame a large output on the last layer, or on a signal that grew before it."""
+    heads = [head for head in run.heads if head.gradient is not None]
+    if not heads:
+        return None
+    signal = max((h.source.rms for h in heads if h.source), default=0.0)
+    # A final softmax or sigmoid hides the size of what it was given.
+    ends = [after for call, after in pairwise(run.calls) if run.depths.get(call) == 0]
+    squashed = any(c.saturated > SATURATION.warning for c in ends + run.calls[-1:])
+    output = max(run.outputs or heads, key=lambda call: call.spread)
+    # A result much larger than any output has been normalized on the way.
+    bare = [h for h in heads if squashed or h.spread <= 2 * output.spread]
+    head = max(bare or heads, key=lambda call: call.size.rms)
+    peak = max(run.peak, 2 * head.spread * squashed)
+    # Only what layers take in and give out: another tensor may be an additive mask.
+    layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
+    largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
+    excused = measures.size_is_earned(run) or _sums_ordinary_terms(output, heads, run)
+    mistaken = squashed or not excused
+    # Under a squared error the gradient grows with the output, so less is too much.
+    varies = head.spread if squashed else min(output.spread, head.spread)
+    overshoots = mistaken and varies > ORDINARY and measures.squared_error(run, head)
+    peak = max(peak, varies) if overshoots else peak
+    loud = overshoots or (mistaken and peak > OUTPUT_PEAK.warning)
+    fatal = overshoots or (loud and peak > OUTPUT_PEAK.error) or signal > SIGNAL.error
+    severity = severity_of(fatal)
+    # Otherwise it is the data that are large, and a normalization has dealt with them.
+    grew = any(call.size.rms > ORDINARY for call in layers)
+    if (
+        signal > SIGNAL.warning
+        or (signal > ORDINARY and loud)
+        or (largest > SIGNAL.error and grew and not loud)
+    ):
+        first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
+        message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
+        fix, chapter = REDRAW, "kaiming"
+        if not first.weights and first is not head:  # No weight did it, so a sum did.
+            fix = "start the last weight or gain of each residual branch at zero."
+            chapter = "residual-networks"
+        return Finding(
+            "exploding", severity, first.module, message, largest, 1, fix, chapter
+        )
+    if not loud:
+        return None
+    message = (
+        f"An example's largest output is typically {peak:.2g} from the mean, so the "
+        "first steps go to undoing confident mistakes."
+    )
+    if run.growth is None:
+        message += " If the model is trained, they may be right: pass loss= to check."
+    module, fix, chapter = _remedy(heads[0], head, output, peak, run)
+    return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
+
+
+def _sums_ordinary_terms(output: Call, heads: list[Call], run: Pass) -> bool:
+    """Say whether an output is large only as a sum, such as a flow's log-density."""
+    examples = output.shape.numel()
+    one_each = output.shape[:1] == (examples,) and examples > 1
+    if not one_each or (run.growth and measures.squared_error(run, output)):
+        return False
+    limit = ORDINARY * (output.gradient or 0.0)
+    # The root turns the effect of a whole result into that of one of its entries.
+    return all(
+        (terms := head.shape.numel() / examples) > 1
+        and head.spread < ORDINARY
+        and measures.sensitivity(head) / math.sqrt(terms) < limit
+        for head in heads
+    )
+
+
+def _remedy(
+    first_head: Call, head: Call, output: Call, peak: float, run: Pass
+) -> tuple[str, str, str]:
+    """Return the module that sets the output's size, the fix and its chapter."""
+    weight, chapter = head.weights[0], "heads-and-adapters"
+    # Of two towers, one may meet its temperature before the other has run.
+    for call in run.calls[run.calls.index(first_head) + 1 :]:
+        if _sets_the_size(call, output, run):
+            gain = call.weights[0]
+            fix = f"start {gain} so that its factor is {peak:.2g} times smaller."
+            return call.module, fix, chapter
+    if output.spread > ORDINARY * head.spread:
+        fix = f"divide by {peak:.2g} the factor or sum that follows the last layer."
+    elif any(call.fan_in == 1 and weight in call.weights for call in run.calls):
+        std = head.fan_in**-0.5
+        fix = f"draw the tied {weight} with the head's std, {std:.2g} or less."
+        chapter = "transformers"
+    else:
+        fix = f"divide {weight} by {peak:.2g}."
+    return head.module, fix, chapter
+
+
+def _sets_the_size(call: Call, output: Call, run: Pass) -> bool:
+    """Say whether a call is a large temperature, or the normalization of the output."""
+    if not call.fan_in and call.source and call.spread > ORDINARY * call.source.rms:
+        return True
+    same_size = math.isclose(call.size.rms, output.size.rms, rel_tol=1e-3)
+    return same_size and call in run.normalizations

@@ -1,0 +1,117 @@
+"""Tell weights from signals, and both from noise, by what each tensor was made of."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from initlab.guards import Parts, tensors_in
+from initlab.tracing.calls import ENTRYWISE
+
+_GAUSSIAN = {"randn", "randn_like", "normal"}
+# These make a tensor from nothing, or from another's shape alone.
+_FACTORIES = {
+    *("randn", "rand", "ones", "eye", "full", "empty", "arange", "linspace"),
+    *("randn_like", "rand_like", "ones_like", "empty_like", "new_ones", "new_empty"),
+}
+
+
+class Provenance:
+    """Follows the tensors that owe nothing to the batch. Holding one keeps its id.
+
+    Attributes:
+        own: The model's tensors and those made from them, such as a transposed,
+            masked or sampled weight, by id. Each has the parameters behind it.
+        noise: Gaussian draws that the model made, and their multiples, by id.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.own: dict[int, tuple[Tensor, tuple[str, ...]]] = {
+            **{id(buffer): (buffer, ()) for buffer in parts.buffers.values()},
+            **{id(p): (p, (name,)) for name, p in parts.parameters.items()},
+        }
+        self.noise: dict[int, Tensor] = {}
+        self._made: dict[int, Tensor] = {}  # From factories alone; includes the noise.
+
+    def follow(
+        self, operation: str, operands: list[Tensor], result: object
+    ) -> tuple[tuple[str, ...], list[Tensor]]:
+        """Note a result; return the parameters and the signals that went into it."""
+        own, signals = self.own, []
+        weights: tuple[str, ...] = ()
+        if operation in _FACTORIES:
+            operands = []
+        for tensor in operands:
+            if id(tensor) in own:
+                weights += own[id(tensor)][1]
+            else:
+                signals.append(tensor)
+        weights = tuple(dict.fromkeys(weights))
+        if (operands and not signals) or (
+            weights and operation in ENTRYWISE and self._alters_weight(operands)
+        ):
+            for tensor in tensors_in(result):
+                own.setdefault(id(tensor), (tensor, weights))
+            return weights, []
+        if isinstance(result, Tensor) and (self._made or operation in _FACTORIES):
+            self._note_if_made(operation, operands, result)
+        return weights, signals
+
+    def overwritten(self, tensor: Tensor) -> None:
+        """Forget a tensor into which data may have been written."""
+        if not isinstance(tensor, nn.Parameter):
+            self.own.pop(id(tensor), None)
+            self._unmake(tensor)
+
+    def share_noise(self, args: Sequence[object]) -> bool:
+        """Give every example the same noise, if it is about to join a signal.
+
+        It would pass for variation across examples. Return whether there was any.
+        """
+        operands = tensors_in(args)
+        drawn = [t for t in operands if id(t) in self.noise and t.dim() > 1]
+        joins = any(t.dim() for t in operands if id(t) not in self._made)
+        if not (drawn and joins) or self._alters_weight(operands):
+            return False
+        for noise in drawn:
+            if 0 not in noise.stride():
+                noise.data[1:] = noise.data[:1]
+        return True
+
+    def _note_if_made(
+        self, operation: str, operands: list[Tensor], result: Tensor
+    ) -> None:
+        unknown = not operands and operation not in _FACTORIES | _GAUSSIAN
+        if unknown or any(id(t) not in self._made for t in operands):
+            self._unmake(result)  # The operation may have been in place.
+            return
+        self._made[id(result)] = result
+        noisy = operation in _GAUSSIAN or any(id(t) in self.noise for t in operands)
+        if noisy and result.is_floating_point():
+            self.noise[id(result)] = result
+
+    def _unmake(self, tensor: Tensor) -> None:
+        for key in (id(tensor), id(tensor._base)):
+            self._made.pop(key, None)
+            self.noise.pop(key, None)
+
+    def _alters_weight(self, operands: list[Tensor]) -> bool:
+        """Say whether these are a weight, and constants no larger than it."""
+        if not all(map(self._is_constant, operands)):
+            return False
+        names = [n for t in operands if id(t) in self.own for n in self.own[id(t)][1]]
+        entries = max((self._parts.parameters[n].numel() for n in names), default=0)
+        return all(tensor.numel() <= entries for tensor in operands)
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        if id(tensor) in self.own or id(tensor) in self._made:
+            return True
+        plain = not tensor.requires_grad
+        return plain and (tensor.dim() == 0 or id(tensor) in self._attributes)
+
+    @cached_property
+    def _attributes(self) -> dict[int, Tensor]:
+        """The tensors that modules hold without having registered them."""
+        values = (v for m in self._parts.modules.values() for v in vars(m).values())
+        return {id(value): value for value in values if isinstance(value, Tensor)}
