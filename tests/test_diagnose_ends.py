@@ -110,3 +110,19 @@ def test_a_mean_of_large_terms_is_a_large_output(x):
     model = Net(lambda m, x: m.head(x).mean(1), head=nn.Linear(1, 1))
     steps = x[:, :1, None].repeat(1, 100, 1)
     assert not diagnose(refill(model, {"weight": constant(500)}), steps).ok
+
+
+@pytest.mark.parametrize(("std", "expected"), [(32**-0.5, []), (0.02, ["error"])])
+def test_the_gradient_at_a_class_token_tells_no_examples_apart(x, std, expected):
+    report = diagnose(unusual.bert_classifier(32, std), unusual.keyword()[0])
+    assert summary(report) == [(severity, "vanishing") for severity in expected]
+
+
+def test_a_faint_output_that_may_go_unused_is_an_error_only_in_the_loss(x):
+    encoder, (tokens, _) = unusual.bert_classifier(32, 0.02).bert, unusual.keyword()
+    assert summary(diagnose(encoder, tokens)) == [("warning", "vanishing")]
+
+    def loss(output):
+        return sum((tensor - 1).square().mean() for tensor in output.values())
+
+    assert summary(diagnose(encoder, tokens, loss=loss)) == [("error", "vanishing")]

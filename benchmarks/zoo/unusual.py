@@ -42,6 +42,25 @@ def class_token(std: float, gain: float = 1e-5) -> nn.Module:
     return model
 
 
+def bert_classifier(width: int, std: float) -> nn.Module:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig()
+    config.update({"hidden_size": width, "intermediate_size": 2 * width})
+    config.update({"num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 16})
+    config.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
+    config.initializer_range = std
+    model: nn.Module = BertForSequenceClassification(config)
+    return model
+
+
+def keyword() -> tuple[Tensor, Tensor]:
+    """After a class token, one of seven words gives the label."""
+    tokens, labels = torch.randint(4, 12, (t.BATCH, 8)), torch.randint(2, (t.BATCH,))
+    tokens[:, 0], tokens[:, 3] = 1, 2 + labels
+    return tokens, labels
+
+
 def two_towers(init: Init | None) -> nn.Module:
     return Wired(
         lambda m, x: (m.deep(x), m.shallow(x)), deep=plain(12, init), shallow=plain(2)
@@ -133,6 +152,10 @@ def _cases() -> Iterator[Case]:
         for top in (30, 100, 300, 1000):
             task = t.digits(partial(raw_column, top))
             yield Case(f"{name}, one column up to {top}", sound.make, task, sound)
+    words = t.Task(keyword, t.DIGITS.loss, math.log(2))
+    for width in (32, 64, 128):
+        make, name = partial(bert_classifier, width), f"BERT classifier, width {width}"
+        yield from family(name, make, words, LeCun=width**-0.5, default=0.02)
     both = replace(t.DIGITS, loss=_both)
     yield from family("two outputs", two_towers, both, He=he, default=None)
     yield from family("sampled code", sampled_code, t.DIGITS, He=he, default=None)

@@ -10,6 +10,7 @@ from initlab.diagnosis.report import Finding, place, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
     LEVERAGE,
+    LEVERAGE_OF_SPARE,
     ORDINARY,
 )
 from initlab.tracing import Call
@@ -69,10 +70,13 @@ def vanishing_output(evidence: Evidence) -> Finding | None:
     if (run := evidence.faint_output) is None:
         return None
     finding = vanishing(measures.leverage(replace(evidence, start=run)), run)
-    which = (
-        f"This concerns the output that comes from {place(run.products[-1].module)}."
-    )
-    return finding and replace(finding, message=f"{finding.message} {which}")
+    if finding is None:
+        return None
+    last = place(run.products[-1].module)
+    message = f"{finding.message} This concerns the output that comes from {last}."
+    spare = evidence.start.growth is None and finding.measured > LEVERAGE_OF_SPARE
+    severity = "warning" if spare else finding.severity
+    return replace(finding, message=message, severity=severity)
 
 
 def _narrow_gain(run: Pass) -> Call | None:

@@ -14,7 +14,7 @@ SINGLE_EXAMPLE_SLACK = 30.0
 # With no output bias to limit it, the learning rate can make up for a weak path.
 FROZEN_HEAD_SLACK = 100.0
 HALF_OPEN_GATES = 0.25  # What two gates pass in a sound recurrent cell.
-# As a small gain grows, the layers behind it join in. The factor comes from training.
+# A faint way round a constant token soon widens. The factor comes from training.
 OPENED_PATH = 5.0
 NORM_EPSILON = 1e-5  # What torch's normalization layers add to a variance.
 
@@ -42,7 +42,8 @@ def leverage(evidence: Evidence) -> float | None:
     for call in products:
         reach = _reach(call, start) / (opening if call in start.hidden else 1.0)
         variation = _variation(call, products[0], evidence.varied)
-        size = call.source.rms if call.source and not call.centred else variation
+        entering = call.source.rms if call.source else 1.0
+        size = variation if call.centred else entering
         useful = max(useful, reach * variation)
         whole = max(whole, reach * size, _pull_of_bias(call, evidence))
     if evidence.varied:
@@ -87,8 +88,10 @@ def _pull_of_bias(call: Call, evidence: Evidence) -> float:
 
 
 def _variation(call: Call, first: Call, varied: bool) -> float:
-    if call.source is None:
-        return 1.0  # A table look-up: each index has a row of its own.
+    if call.source is None:  # A table look-up: each index has a row of its own.
+        if call.fixed is None or not call.gradient or not varied:
+            return 1.0
+        return min(1.0, OPENED_PATH * call.telling / call.gradient)
     if varied and call.source.variation is not None:
         return call.source.variation
     if call is first or not first.gradient or not call.gradient:

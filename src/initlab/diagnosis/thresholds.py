@@ -17,6 +17,8 @@ class Limits(NamedTuple):
 # How far the best-placed layer can move examples apart, as a share of the largest
 # change that a step can make. Learning slows with about its square.
 LEVERAGE = Limits(0.1, 0.02)
+# The error limit for one of several outputs, if no loss shows that it is trained.
+LEVERAGE_OF_SPARE = 1e-3
 # Small weights grow in training and small data do not, so there less is too little.
 LEVERAGE_OF_DATA = 0.2
 # How much a typical feature varies, as a share of the whole input's size.

@@ -50,6 +50,8 @@ class Call:
         saturated: The share of a bounded function's outputs where it is flat.
         centred: Whether a normalization then removed each unit's mean.
         gradient: The norm of the gradient at the result, if any arrived.
+        fixed: For a table, the positions at which all examples look up the same row.
+        telling: The norm of the gradient at the other positions.
         node: The result's place in the autograd graph.
         units: A few of each unit's values, kept only if two units agree on them.
         unit_gradients: A sketch of each unit's gradient, if two may agree there too.
@@ -69,6 +71,8 @@ class Call:
     saturated: float = 0.0
     centred: bool = False
     gradient: float | None = None
+    fixed: Tensor | None = None
+    telling: float = 0.0
     node: object = None
     units: Tensor | None = None
     unit_gradients: Tensor | None = None
@@ -85,6 +89,8 @@ class Call:
         if (gradient := gradients[index]) is None:
             return
         self.gradient = math.hypot(self.gradient or 0.0, norm(gradient))
+        if self.fixed is not None and gradient.shape == self.shape:
+            self.telling = norm(gradient[:, ~self.fixed])
         if self.units is not None and self.unit_gradients is None:
             by_unit = self._units_last(real(gradient))
             if by_unit.shape[-1] == len(self.units) and _repeats(by_unit):
@@ -95,6 +101,12 @@ class Call:
         if gradient is not None:
             by_step = real(gradient).movedim(time_axis, 0).flatten(1)
             self.steps = by_step.cpu().double().norm(dim=1).tolist()
+
+    def look_for_fixed_rows(self, indices: Tensor) -> None:
+        """Note where a table's indices never vary, as at a class token."""
+        if indices.dim() == 2 and len(indices) > 1 and indices.shape == self.shape[:2]:
+            fixed = (indices == indices[0]).all(0)
+            self.fixed = fixed if fixed.any() else None
 
     def look_for_equal_units(self, result: Tensor) -> None:
         """Keep a few values of each unit, if they are the same for any two."""

@@ -197,6 +197,8 @@ class Recorder(Interceptor):
         entering = call.source if self.last_product is None else None
         if call.fan_in > 1 and entering and (entering.variation or 0) > LARGE_DATA:
             call.typical = typical_variation(signal, call.unit_axis)
+        if call.fan_in and call.source is None:
+            call.look_for_fixed_rows(signal)
         if call.fan_in:
             self.last_product = tensors_in(result)[0].detach()
             call.look_for_equal_units(self.last_product)
