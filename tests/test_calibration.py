@@ -503,6 +503,15 @@ def blank(model, x):
     x.zero_()
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_huge_last_bias_does_not_keep_the_factor_from_settling(seed):
+    torch.manual_seed(seed)
+    model, x = mlp([16, 32, 1]), torch.randn(64, 16)
+    nn.init.constant_(model[2].bias, 1e6)
+    assert calibrate_(model, x).passes == 2
+    assert_unit(variances(model.double(), x.double()), 2)
+
+
 def limits_its_norm(model, x):
     def limit(layer, args):
         layer.weight.data = layer.weight.data.renorm(2, 0, 0.1)

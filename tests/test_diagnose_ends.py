@@ -6,7 +6,7 @@ import pytest
 import torch
 from nets import Net, summary
 from torch import nn
-from torch.nn.functional import normalize
+from torch.nn.functional import mse_loss, nll_loss, normalize, one_hot
 
 from benchmarks.zoo import unusual
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
@@ -29,20 +29,40 @@ def test_a_raw_channel_is_found_and_blank_features_are_not_drowned(x):
     assert diagnose(plain(3, None), 5 * x * (torch.arange(64) < 20)).findings == ()
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [
-        partial(nn.GRUCell, 64, 16),
-        lambda: Net(
-            lambda m, x, h: (m.old(h) + m.new(x)).tanh(),
-            old=nn.Linear(16, 16),
-            new=nn.Linear(64, 16),
-        ),
-    ],
-)
-def test_a_first_state_of_zeros_is_no_fault(x, cell):
-    report = diagnose(cell(), x, torch.zeros(32, 16))
-    assert report.findings == () and "only zeros" in " ".join(report.unseen)
+def test_a_raw_column_is_found_beside_a_table_but_not_beside_indicators(x):
+    tokens = torch.randint(40, (32,))
+    model = Net(
+        lambda m, x: m.body(torch.cat([m.table(tokens), x[:, :60]], 1)),
+        table=nn.Embedding(40, 4),
+        body=plain(3, None),
+    )
+    report = diagnose(model, unusual.raw_column(1000, x))
+    assert summary(report) == [("error", "input-scale")]
+    mixed = torch.cat([5 * x[:, :10], one_hot(tokens, 54)], 1)
+    assert diagnose(plain(3, None), mixed).findings == ()
+
+
+def gated_step(m, x, h):
+    return (m.old(m.gate(x).sigmoid() * h) + m.new(x)).tanh()
+
+
+def test_a_first_state_of_zeros_is_no_fault(x):
+    layers = {"gate": (64, 16), "old": (16, 16, False), "new": (64, 16)}
+    by_hand = Net(gated_step, **{k: nn.Linear(*sizes) for k, sizes in layers.items()})
+    for cell in (by_hand, nn.GRUCell(64, 16)):
+        assert diagnose(cell, x, torch.zeros(32, 16)).findings == ()
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTM])
+def test_a_single_step_says_which_weight_it_could_not_judge(x, kind):
+    report = diagnose(kind(64, 16), x[None] if kind is nn.LSTM else x)
+    assert report.findings == () and "weight_hh" in " ".join(report.unseen)
+
+
+def test_an_output_behind_a_dead_relu_is_an_error_beside_a_sound_one(x):
+    model = Net(lambda m, x: (m.a(x), m.b(x).relu()), a=plain(3), b=nn.Linear(64, 1))
+    nn.init.constant_(model.b.bias, -5)
+    assert summary(diagnose(model, x)) == [("error", "no-gradient")]
 
 
 def test_a_sound_output_does_not_hide_a_dead_one(x):
@@ -126,3 +146,40 @@ def test_a_faint_output_that_may_go_unused_is_an_error_only_in_the_loss(x):
         return sum((tensor - 1).square().mean() for tensor in output.values())
 
     assert summary(diagnose(encoder, tokens, loss=loss)) == [("error", "vanishing")]
+
+
+def test_one_tiny_probability_does_not_make_the_loss_look_flat(x):
+    model = nn.Sequential(plain(3), nn.Softmax(1))
+    least = model(4 * x).argmin(1)
+    report = diagnose(model, 4 * x, loss=lambda p: nll_loss(p.log(), least))
+    assert "no-evidence" not in [finding.kind for finding in report.findings]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(
+    ("scale", "offset", "expected"),
+    [(10, 10, []), (1000, 0, ["warning"]), (1, 30, ["warning"]), (1, 300, ["error"])],
+)
+def test_distant_targets_are_found(x, scale, offset, expected, reduction):
+    loss = partial(mse_loss, target=scale * x[:, :1] + offset, reduction=reduction)
+    report = diagnose(mlp([64, 32, 1]), x, loss=loss)
+    assert summary(report) == [(severity, "output-scale") for severity in expected]
+
+
+def test_a_large_constant_in_the_loss_is_no_distant_target(x):
+    report = diagnose(plain(3), x, loss=lambda y: y.square().mean() + 1e4)
+    assert report.findings == ()
+
+
+def test_a_last_bias_may_start_at_the_targets_mean(x):
+    model = refill(mlp([64, 32, 1]), {"2.bias": constant(2000)})
+    (finding,) = diagnose(model, x).findings
+    assert finding.severity == "warning" and "2.bias" in finding.fix
+    spread = torch.cat([x[:16, :1], -x[:16, :1]])
+    loss = partial(mse_loss, target=2000 + 3 * spread)
+    assert diagnose(model, x, loss=loss).findings == ()
+
+
+def test_a_forecaster_may_add_back_the_last_value(x):
+    model = Net(lambda m, x: m.net(x - x[:, -1:]) + x[:, -1:], net=mlp([64, 32, 1]))
+    assert diagnose(model, x + 100 * torch.randn(32, 1)).findings == ()

@@ -1,5 +1,7 @@
 """Noise, masks and distributions, which are neither weights nor data."""
 
+from functools import partial
+
 import pytest
 import torch
 from nets import Net, summary
@@ -21,7 +23,9 @@ VANISHING = [("error", "vanishing")]
         lambda mean: Normal(mean, 1).rsample(),
         lambda mean: mean + torch.randn(mean.shape).to(mean) / 2,
         lambda mean: torch.randn_like(mean).mul_(0.5).add_(mean),
-        lambda mean: mean + torch.empty_like(mean).normal_(),
+        lambda mean: mean + mean.data.new(mean.size()).normal_(),
+        lambda mean: mean + torch.normal(0, 1, mean.shape),
+        lambda mean: mean + Normal(0.0, 1.0).sample(mean.shape),
     ],
 )
 def test_no_way_of_sampling_hides_a_dead_encoder(x, sample, init, expected):
@@ -32,6 +36,35 @@ def test_no_way_of_sampling_hides_a_dead_encoder(x, sample, init, expected):
     )
     report = diagnose(model, x)
     assert summary(report) == expected and "sampling" in " ".join(report.unseen)
+
+
+def test_several_samples_of_each_example_are_not_taken_for_examples(x):
+    model = Net(
+        lambda m, x: m.head(Normal(m.encode(x), 1).rsample((5,))),
+        encode=refill(plain(2), {"": normal(0.1)}).requires_grad_(False),
+        head=nn.Linear(10, 4),
+    )
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_draw_around_a_signal_is_still_that_signal(x):
+    model = Net(
+        lambda m, x: m.head(torch.normal(m.encode(x), 0.1) + x[:1, :10]),
+        encode=plain(2).requires_grad_(False),
+        head=nn.Linear(10, 4),
+    )
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_constant_spread_beside_a_random_mean_is_no_symmetry(x):
+    def layer():
+        return Net(
+            lambda m, x: m.mean(x) + m.spread(x * x).sqrt() * torch.randn_like(x),
+            mean=nn.Linear(64, 64),
+            spread=refill(nn.Linear(64, 64), {"": constant(1e-4)}),
+        )
+
+    assert diagnose(nn.Sequential(layer(), layer(), layer()), x).ok
 
 
 def test_a_generator_may_draw_its_own_input(x):
@@ -92,19 +125,36 @@ def test_a_distribution_is_an_output(x, wrap):
 
 
 def test_equal_components_of_a_mixture_are_clones(x):
-    case = next(case for case in unusual.CASES if case.name == "mixture, zero")
-    inputs, targets = case.task.draw()
-
-    def loss(output):
-        return case.task.loss(output, targets)
-
+    inputs, targets = unusual.BRANCHES.draw()
+    loss = partial(unusual.BRANCHES.loss_against, targets)
     report = diagnose(unusual.mixture(constant(0)), inputs, loss=loss)
     assert summary(report) == [("error", "symmetric")]
     assert diagnose(unusual.mixture(normal(0.1)), inputs, loss=loss).findings == ()
 
 
+def test_the_components_may_come_from_separate_heads(x):
+    heads = nn.ModuleList(nn.Linear(64, 5) for _ in range(3))
+    model = Net(lambda m, x: [head(x) for head in m.heads], heads=heads)
+
+    def loss(parts):
+        return unusual.BRANCHES.loss(torch.cat(parts, 1), 2 * x[:, :1])
+
+    report = diagnose(refill(model, {"": constant(0)}), x, loss=loss)
+    assert summary(report) == [("error", "symmetric")]
+
+
+def two_tags(scores):
+    tags = (torch.arange(32)[:, None] < 9) & (torch.arange(100) < 2)
+    return nn.functional.binary_cross_entropy_with_logits(scores, tags.float())
+
+
 @pytest.mark.parametrize(
-    "loss", [torch.sum, lambda y: nn.functional.cross_entropy(y, torch.arange(32) % 3)]
+    "loss",
+    [
+        torch.sum,
+        two_tags,
+        lambda y: nn.functional.cross_entropy(y, torch.arange(32) % 3),
+    ],
 )
 def test_outputs_that_the_batch_does_not_tell_apart_are_no_clones(x, loss):
     model = refill(mlp([64, 64, 100]), {"2.weight": constant(0), "2.bias": constant(0)})

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, layer_norm, mse_loss
 
 from benchmarks.zoo import architectures as zoo
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
-from benchmarks.zoo.unusual import class_token
+from benchmarks.zoo.unusual import class_token, zero_gains
 from benchmarks.zoo.wired import matrices
 from initlab import diagnose
 from initlab.models import mlp
@@ -450,3 +450,9 @@ def test_a_zero_gain_behind_another_is_named(x):
     model = Net(lambda m, x: m.head((h := m.stem(x)) + m.branch(h)), **parts)
     (finding,) = diagnose(zeroed(model, "1.weight"), x).findings
     assert finding.module == "branch.1" and "branch.1.weight" in finding.fix
+
+
+@pytest.mark.parametrize(("count", "severity"), [(2, "warning"), (4, "error")])
+def test_zero_gains_that_wake_one_by_one_are_named(x, count, severity):
+    (finding,) = diagnose(zero_gains(count), x).findings
+    assert finding.severity == severity and finding.fix.startswith("start 1.0.weight")

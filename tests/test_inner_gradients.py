@@ -25,6 +25,12 @@ def by_transform(m, x):
     return torch.func.grad(lambda x: m.net(x).sum())(x)
 
 
+def reversing(m, x):
+    y = m.net(x)
+    y.register_hook(torch.neg)
+    return y
+
+
 def forwards(m, x):
     return torch.func.jvp(m.net, (x,), (torch.ones_like(x),))
 
@@ -42,7 +48,9 @@ def untouched(model, x):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # Raised inside jvp.
 @pytest.mark.parametrize("flagged", [False, True])
-@pytest.mark.parametrize("run", [by_grad, by_backward, by_transform, forwards])
+@pytest.mark.parametrize(
+    "run", [by_grad, by_backward, by_transform, reversing, forwards]
+)
 def test_calibrate_reaches_unit_variance(x, run, flagged):
     model = field(run)
     calibrate_(model, x.requires_grad_(flagged))

@@ -99,6 +99,14 @@ def bounded(std: float) -> nn.Module:
     return Wired(lambda m, x: 2 * m.body(x).tanh(), body=body)
 
 
+def zero_gains(count: int, gain: float = 0) -> nn.Module:
+    model = plain(count + 1, None, a.then(partial(nn.LayerNorm, 64), nn.Tanh))
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm):
+            nn.init.constant_(module.weight, gain)
+    return model
+
+
 def mixture(init: Init) -> nn.Module:
     """Give the weights, means and log deviations of five Gaussians."""
     return refill(mlp([1, 32, 15], nn.Tanh), {"2.weight": init, "2.bias": constant(0)})
@@ -126,6 +134,15 @@ def raw_column(top: float, x: Tensor) -> Tensor:
 
 def _to_length_five(rows: Tensor, eps: float) -> Tensor:
     return 5 * nn.functional.normalize(rows, dim=-1, eps=eps)
+
+
+def _distant_product(offset: float) -> tuple[Tensor, Tensor]:
+    x, y = t.PRODUCT.draw()
+    return x, y + offset
+
+
+BRANCHES = t.Task(_two_branches, _excess_surprise, math.log(5))
+NEAR = Case("targets + 0", partial(mlp, [4, 32, 32, 1], init=he), t.PRODUCT)
 
 
 def family(
@@ -161,9 +178,14 @@ def _cases() -> Iterator[Case]:
     yield from family("sampled code", sampled_code, t.DIGITS, He=he, default=None)
     yield from family("Bayesian", bayesian, t.DIGITS, He=he, small=normal(0.01))
     yield from family("tanh output", bounded, t.PRODUCT, small=0.1, large=10)
-    branches = t.Task(_two_branches, _excess_surprise, math.log(5))
+    for offset in (10, 30, 100, 1000):
+        task = replace(t.PRODUCT, draw=partial(_distant_product, offset))
+        yield Case(f"targets + {offset}", NEAR.make, task, NEAR)
+    for gains in (2, 3, 4):
+        make = partial(zero_gains, gains)
+        yield from family(f"{gains} LayerNorm gains", make, t.DIGITS, one=1, zero=0)
     yield from family(
-        "mixture", mixture, branches, random=normal(0.1), zero=constant(0)
+        "mixture", mixture, BRANCHES, random=normal(0.1), zero=constant(0)
     )
 
 

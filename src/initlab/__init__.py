@@ -1,7 +1,7 @@
 """Check and repair how a PyTorch model starts."""
 
-from initlab.calibration import calibrate_
+from initlab.calibration import CalibrationError, calibrate_
 from initlab.connections import fans
 from initlab.diagnosis import Finding, Report, diagnose
 
-__all__ = ["Finding", "Report", "calibrate_", "diagnose", "fans"]
+__all__ = ["CalibrationError", "Finding", "Report", "calibrate_", "diagnose", "fans"]

@@ -38,6 +38,9 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
     room = 1 - rest_spread**2 / entries * count / (count - 1)
     if not room > 0:
         return math.nan if math.isnan(room) else 0.0
+    if abs(rest_total) > 100 * entries:  # So large a mean would drown the overlap.
+        rest = rest - rest_total / entries
+        rest_total = rest.sum().item()
     # With t = s * std, the condition reads t**2 + 2 * overlap * t = room.
     overlap = (sums.dot(rest).item() - total * rest_total / entries) / std / (count - 1)
     return (math.sqrt(overlap**2 + room) - overlap) / std

@@ -28,11 +28,14 @@ INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
 AT_TARGET = "its output already has unit variance"
-_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_NEED_A_GRAPH = (
+    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
+    *(Tensor.register_hook, Tensor.retain_grad),
+)
 
 
 class GraphNeeded(BaseException):  # No Exception, which the model might catch.
-    """The model takes a gradient as it runs, and this pass builds no graph."""
+    """The model takes or hooks a gradient as it runs, and this pass builds no graph."""
 
 
 @dataclass(slots=True)
@@ -114,7 +117,7 @@ class Sweep(Interceptor):
             product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
             return self._run_layer(product)
-        if func in _DIFFERENTIATING and not self.graph:
+        if func in _NEED_A_GRAPH and not self.graph:
             raise GraphNeeded
         bare = self.met_zero_weight and operation in DROPOUT and _is_bare_bias(args[0])
         result = func(*args, **kwargs)
@@ -194,7 +197,9 @@ class Sweep(Interceptor):
         if factor is None:
             return product.output(1)
         slack = _tolerance(product.weight.dtype) / (2 if self._first else 1)
-        if (self._first or layer.aim) and abs(factor**2 - 1) < slack:
+        if not (self._first or layer.aim):
+            slack /= 10  # It measured wrong, which only rounding can excuse.
+        if abs(factor**2 - 1) < slack:
             result = product.output(1)
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
@@ -304,7 +309,7 @@ def _not_a_weight(operation: str) -> str:
         return "it is inside a fused recurrent layer, whose products cannot be measured"
     if operation.endswith("norm"):
         return "it belongs to a normalization layer"
-    return f"no layer's output is proportional to it (it is used by {operation})"
+    return f"it was not seen to be a layer's weight (it is used by {operation})"
 
 
 def _not_finite(name: str, product: Product) -> CalibrationError:

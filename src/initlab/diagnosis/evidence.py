@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from initlab.diagnosis.outputs import Growth
-from initlab.tracing import Call
+from initlab.tracing import Call, Size
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Pass:
         peak: How far an example's largest output typically lies from the batch mean.
         growth: How the loss grows with the output, if a loss was given.
         residuals: That loss's gradient at the first output that it uses.
+        errors: The size of that output's errors, if they are squared and large.
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
@@ -46,6 +47,7 @@ class Pass:
     peak: float
     growth: Growth | None
     residuals: Tensor | None
+    errors: Size | None
     finite: bool
     gradients: dict[str, float | None]
     unmeasured: set[str]

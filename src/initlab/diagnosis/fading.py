@@ -65,6 +65,21 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
     return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
 
 
+def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
+    """Report zero gains in a row on the only path, which wake one after another."""
+    norms = evidence.start.normalizations if share == 0 else []
+    zeros = [call for call in norms if not evidence.norms[call.weights[0]]]
+    if len(zeros) < 2:
+        return None
+    message = (
+        f"{len(zeros)} normalizations have a gain of zero, with no way round them. "
+        "Each gets a gradient only once the next has grown."
+    )
+    fix = f"start {zeros[0].weights[0]}, and the other zero gains, at one."
+    severity, module = severity_of(len(zeros) > 2), zeros[0].module
+    return Finding("vanishing", severity, module, message, 0, 1, fix, "zero-init")
+
+
 def vanishing_output(evidence: Evidence) -> Finding | None:
     """Report an output that cannot be learned, although another can."""
     if (run := evidence.faint_output) is None:

@@ -4,15 +4,16 @@ import math
 from itertools import pairwise
 
 from initlab.diagnosis import measures
-from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.fading import REDRAW
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import ORDINARY, OUTPUT_PEAK, SATURATION, SIGNAL
-from initlab.tracing import Call
+from initlab.tracing import Call, measurable, size_of
 
 
-def too_large(run: Pass) -> Finding | None:
+def too_large(evidence: Evidence) -> Finding | None:
     """Blame a large output on the last layer, or on a signal that grew before it."""
+    run = evidence.start
     heads = [head for head in run.heads if head.gradient is not None]
     if not heads:
         return None
@@ -28,7 +29,11 @@ def too_large(run: Pass) -> Finding | None:
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
-    excused = measures.size_is_earned(run) or _sums_ordinary_terms(output, heads, run)
+    excused = (
+        measures.size_is_earned(run)
+        or _sums_ordinary_terms(output, heads, run)
+        or _restores_the_input(output, heads, evidence)
+    )
     mistaken = squashed or not excused
     # Under a squared error the gradient grows with the output, so less is too much.
     varies = head.spread if squashed else min(output.spread, head.spread)
@@ -45,6 +50,8 @@ def too_large(run: Pass) -> Finding | None:
         or (largest > SIGNAL.error and grew and not loud)
     ):
         first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
+        if first is head and head.spread < ORDINARY and not loud:
+            return None if excused else _large_bias(head)
         message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
         fix, chapter = REDRAW, "kaiming"
         if not first.weights and first is not head:  # No weight did it, so a sum did.
@@ -63,6 +70,24 @@ def too_large(run: Pass) -> Finding | None:
         message += " If the model is trained, they may be right: pass loss= to check."
     module, fix, chapter = _remedy(heads[0], head, output, peak, run)
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
+
+
+def _large_bias(head: Call) -> Finding:
+    size = head.size.rms
+    message = (
+        f"Every output is near {size:.2g}, which is right only if the targets are."
+    )
+    fix = f"start {head.weights[-1]} at the targets' mean, and pass loss= to check."
+    module, chapter = head.module, "heads-and-adapters"
+    return Finding("output-scale", "warning", module, message, size, 1, fix, chapter)
+
+
+def _restores_the_input(output: Call, heads: list[Call], evidence: Evidence) -> bool:
+    """Say whether the data's size is put back at the end, as forecasters do."""
+    ordinary = max(head.spread for head in heads) < min(ORDINARY, output.spread / 3)
+    sizes = (size_of(t).rms for t in evidence.inputs if measurable(t))
+    unchecked = evidence.start.growth is None
+    return ordinary and unchecked and any(size > output.spread / 3 for size in sizes)
 
 
 def _sums_ordinary_terms(output: Call, heads: list[Call], run: Pass) -> bool:

@@ -161,7 +161,11 @@ def loss_is_flat(run: Pass) -> bool:
         return False
     *earlier, last = run.calls
     arrived = max((call.gradient or 0.0) * max(1, call.spread) for call in earlier)
-    return arrived < NEGLIGIBLE * (last.gradient or 0.0) and not run.opened
+    if not arrived < NEGLIGIBLE * (last.gradient or 0.0) or run.opened:
+        return False
+    # The logarithm of one tiny probability has a slope that dwarfs all the others.
+    slopes = None if run.residuals is None else run.residuals.abs()
+    return slopes is None or bool(ORDINARY**2 * slopes.median() > slopes.max())
 
 
 def depth(run: Pass) -> int:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output
 from initlab.diagnosis.outputs import growth, only_masked, peak
+from initlab.diagnosis.targets import distant_targets
 from initlab.guards import Parts, tensors_in, uncompiled
 from initlab.snapshots import borrowed
 from initlab.tracing import Call, Recorder, measurable, norm
@@ -68,6 +69,9 @@ class Probe:
             self.loss is None and masks and all(map(only_masked, ends))
         )
         used = [(t, g) for t, g in zip(asked, slopes, strict=False) if g is not None]
+        errors = None
+        if self.loss is not None and len(used) == 1:
+            errors = distant_targets(self.loss, ends[0].item(), output, *used[0])
         scores = [t for t, _ in used] if self.loss is not None else scores
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]
@@ -90,6 +94,7 @@ class Probe:
             peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
             growth=growth(ends[0], used),
             residuals=used[0][1] if used else None,
+            errors=errors,
             finite=finite,
             gradients=sizes,
             unmeasured=recorder.unmeasured,

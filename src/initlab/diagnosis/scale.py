@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from initlab.diagnosis import fading, growing, large, measures, memory, padding
+from initlab.diagnosis import fading, growing, large, measures, memory, padding, targets
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
@@ -34,8 +34,13 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
             f"{share:.2g} on the differences between examples."
         )
         return [replace(bad_input, severity="error", message=message)]
-    faint = fading.vanishing(share, start) or fading.vanishing_output(evidence)
-    symptoms = [f for f in (saturated, large.too_large(start), chaos, faint) if f]
+    faint = (
+        fading.zero_gains(share, evidence)
+        or fading.vanishing(share, start)
+        or fading.vanishing_output(evidence)
+    )
+    loud = large.too_large(evidence) or targets.too_far(start.errors, start.heads)
+    symptoms = [f for f in (saturated, loud, chaos, faint) if f]
     symptoms += filter(None, [memory.out_of_reach(evidence.woken)])
     if not symptoms:
         lesser = (
@@ -105,7 +110,7 @@ def _uneven_input(first: Call) -> Finding | None:
         f"feature varies by {first.typical:.2g}."
     )
     fix = "standardize each feature by its own mean and standard deviation."
-    severity = severity_of(share < TYPICAL_FEATURE.error)
+    severity = severity_of(share < TYPICAL_FEATURE.error and rms > ORDINARY)
     return Finding(
         "input-scale", severity, first.module, message, share, 1, fix, "layer-scale"
     )

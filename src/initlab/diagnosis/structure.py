@@ -126,6 +126,11 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
             inside = not call.module or before.module.startswith(f"{call.module}.")
             module = before.module if inside else call.module
             blind = any(h.source and h.source.variation == 0 for h in woken.heads)
+            # Or it is itself an output, beside others that are sound.
+            blind |= any(
+                o.gradient and o.size.rms == 0 and o.shape == call.shape
+                for o in woken.outputs
+            )
             return _found(module, most or blind, message, fix, "zero-init")
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))

@@ -29,6 +29,8 @@ AMPLIFICATION = Limits(30.0, 100.0)
 FLOOD = Limits(300.0, 3000.0)
 # How far an example's largest output lies from the batch's mean.
 OUTPUT_PEAK = Limits(12.0, 50.0)
+# How far the targets lie from the outputs, in multiples of their own spread.
+TARGET_OFFSET = Limits(20.0, 50.0)
 # The root mean square of the signal that the last layer multiplies.
 SIGNAL = Limits(100.0, 1000.0)
 # The share of outputs at which a bounded function is flat. An error needs two calls.

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ def _clones(evidence: Evidence) -> Finding | None:
     outgoing weights. Such units get equal updates, and so stay equal.
     """
     woken = evidence.woken
-    tied = []
+    hidden: dict[Call, list[int]] = {}
+    last: dict[Call, list[int]] = {}
     for call in woken.calls:
         if call.units is None or call.unit_gradients is None:
             continue
@@ -37,20 +39,24 @@ def _clones(evidence: Evidence) -> Finding | None:
         summed = call.fan_in == 1 and all(
             o.shape[-1:] != call.shape[-1:] for o in woken.outputs
         )
-        groups = _group_sizes(call.units, call.unit_gradients)
+        place = last if call in woken.heads and not summed else hidden
+        place[call] = _group_sizes(call.units, call.unit_gradients)
+    # Outputs may be alike, as are classes that the batch lacks. Only several groups
+    # of one size are the components of a mixture.
+    sizes = [size for groups in last.values() for size in groups]
+    mixture = len(sizes) > 1 and len(set(sizes)) == 1
+    tied = []
+    for call, groups in (hidden | last if mixture else hidden).items():
         units, distinct = sum(groups), len(groups)
-        # Outputs may be alike, as are classes that the batch lacks. Only if each has
-        # a twin, of several sorts, are they the components of a mixture.
-        if call in woken.heads and not summed and (distinct == 1 or 1 in groups):
-            continue
         if distinct < units:
             few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
-            tied.append((few and 2 * units > len(call.units), call, units, distinct))
+            most = 2 * units > call.shape[call.unit_axis]
+            tied.append((few and most, call, units, distinct))
     if not tied:
         return None
     fatal, call, units, distinct = max(tied, key=lambda entry: entry[0])
     shared = "incoming and outgoing weights"
-    if call in woken.heads and call.fan_in > 1:
+    if call in last:
         shared = "weights and their part in the loss"
     message = (
         f"{units} units act as {distinct}: they share their {shared}, so they get the "
@@ -96,7 +102,15 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
     start = evidence.start
     layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
-    constant = [call for call in layers if _is_constant_layer(call, evidence)]
+    filled = {call for call in layers if _is_constant_layer(call, evidence)}
+    # One that runs beside a random layer, as a spread does beside a mean, is no harm.
+    partnered = {
+        call
+        for a, b in pairwise(layers if filled else ())
+        if (a.shape, start.depths[a]) == (b.shape, start.depths[b]) and {a, b} - filled
+        for call in (a, b)
+    }
+    constant = [call for call in layers if call in filled and call not in partnered]
     depths = {start.depths[call] for call in constant}
     chained = [call for call in constant if start.depths[call] - 1 in depths]
     if not chained:

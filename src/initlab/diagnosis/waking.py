@@ -9,7 +9,7 @@ from torch import Tensor
 from initlab.diagnosis.dormant import wake, zero_units
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.probe import Probe
-from initlab.guards import tensors_in
+from initlab.guards import map_tensors, tensors_in
 from initlab.tracing import measurable, norm
 
 NUDGE = 0.01
@@ -25,6 +25,7 @@ def gather(probe: Probe) -> Evidence:
     trainable = {n: p for n, p in parameters.items() if p.requires_grad and p.numel()}
     # A bias can lack a gradient for a harmless reason, such as a norm after it.
     matrices = [name for name, p in trainable.items() if p.dim() > 1]
+    inputs = tensors_in(probe.batch)
     start, fresh = probe.watch(trainable)
     alone = None if start.faint is None else probe.watch_one(start.faint, trainable)
     woken, seen, steps = start, dict(start.gradients), 0
@@ -38,6 +39,7 @@ def gather(probe: Probe) -> Evidence:
     ):
         left_zero = any(name in fresh and norms[name] == 0 for name in matrices)
         _nudge(parameters, fresh)
+        probe.batch = map_tensors(_stirred, probe.batch)
         fresh.clear()
         steps += 1
         waiting = {n: p for n, p in trainable.items() if not seen[n] or n in dormant}
@@ -51,7 +53,7 @@ def gather(probe: Probe) -> Evidence:
         fresh = {n: g for n, g in fresh.items() if not seen[n] or n in stirred}
         seen |= {name: norm(gradient) for name, gradient in fresh.items()}
     buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
-    woken, inputs = replace(woken, gradients=seen), tensors_in(probe.batch)
+    woken = replace(woken, gradients=seen)
     inputs = [t.transpose(0, 1) if _has_time_first(t, start) else t for t in inputs]
     varied = _varied(inputs)
     return Evidence(
@@ -73,6 +75,13 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
         rows = len(values) if values.dim() > 1 else values.numel()
         if 1e-30 < (length := norm(gradient)) < math.inf:
             values.sub_(gradient / length, alpha=NUDGE * math.sqrt(rows))
+
+
+def _stirred(argument: Tensor) -> Tensor:
+    """Move an argument that is all zero, as a first hidden state soon moves."""
+    if not measurable(argument) or norm(argument):
+        return argument
+    return argument + NUDGE * torch.rand_like(argument)
 
 
 def _has_time_first(tensor: Tensor, run: Pass) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
 from initlab.guards import Parts, tensors_in
@@ -13,6 +14,7 @@ _GAUSSIAN = {"randn", "randn_like", "normal"}
 _FACTORIES = {
     *("randn", "rand", "ones", "eye", "full", "empty", "arange", "linspace"),
     *("randn_like", "rand_like", "ones_like", "empty_like", "new_ones", "new_empty"),
+    *("zeros", "zeros_like", "new_zeros"),
 }
 
 
@@ -40,7 +42,11 @@ class Provenance:
         """Note a result; return the parameters and the signals that went into it."""
         own, signals = self.own, []
         weights: tuple[str, ...] = ()
-        if operation in _FACTORIES:
+        fresh = operation in _FACTORIES
+        if operation == "normal":  # It overwrites a tensor, or draws around one.
+            fresh = all(t is result or self._is_constant(t) for t in operands)
+            fresh = fresh and id(result) not in own
+        if fresh:
             operands = []
         for tensor in operands:
             if id(tensor) in own:
@@ -54,7 +60,7 @@ class Provenance:
             for tensor in tensors_in(result):
                 own.setdefault(id(tensor), (tensor, weights))
             return weights, []
-        if isinstance(result, Tensor) and (self._made or operation in _FACTORIES):
+        if isinstance(result, Tensor) and (fresh or (self._made and operands)):
             self._note_if_made(operation, operands, result)
         return weights, signals
 
@@ -64,13 +70,16 @@ class Provenance:
             self.own.pop(id(tensor), None)
             self._unmake(tensor)
 
-    def share_noise(self, args: Sequence[object]) -> bool:
+    def share_noise(self, args: Sequence[object], examples: torch.Size) -> bool:
         """Give every example the same noise, if it is about to join a signal.
 
         It would pass for variation across examples. Return whether there was any.
+        A draw whose first length is not ``examples`` is left alone: it may count
+        samples there, which would then look like examples that do not differ.
         """
         operands = tensors_in(args)
         drawn = [t for t in operands if id(t) in self.noise and t.dim() > 1]
+        drawn = [noise for noise in drawn if noise.shape[:1] == examples]
         joins = any(t.dim() for t in operands if id(t) not in self._made)
         if not (drawn and joins) or self._alters_weight(operands):
             return False
@@ -82,8 +91,7 @@ class Provenance:
     def _note_if_made(
         self, operation: str, operands: list[Tensor], result: Tensor
     ) -> None:
-        unknown = not operands and operation not in _FACTORIES | _GAUSSIAN
-        if unknown or any(id(t) not in self._made for t in operands):
+        if any(id(t) not in self._made for t in operands):
             self._unmake(result)  # The operation may have been in place.
             return
         self._made[id(result)] = result
@@ -107,8 +115,9 @@ class Provenance:
     def _is_constant(self, tensor: Tensor) -> bool:
         if id(tensor) in self.own or id(tensor) in self._made:
             return True
-        plain = not tensor.requires_grad
-        return plain and (tensor.dim() == 0 or id(tensor) in self._attributes)
+        plain = not (tensor.requires_grad or tensor.is_nested)
+        uniform = plain and tensor.layout == torch.strided and not any(tensor.stride())
+        return uniform or (plain and id(tensor) in self._attributes)
 
     @cached_property
     def _attributes(self) -> dict[int, Tensor]:

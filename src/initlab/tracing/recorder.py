@@ -60,6 +60,7 @@ class Recorder(Interceptor):
         self._zeros = {id(parts.parameters[name]) for name in zeros}
         self._running = [""]
         self._last_entered = ""
+        self._data_entered = False  # Whether a matrix has acted on the data yet.
         self._measured: dict[int, tuple[weakref.ref[Tensor], int, Call]] = {}
         self._untouched: weakref.ref[Tensor] | None = None  # The last call's result.
         self._provenance = Provenance(parts)
@@ -94,7 +95,8 @@ class Recorder(Interceptor):
         elif self._provenance.noise and operation in calls.ARITHMETIC:
             # Before any layer has run, noise is the data, as it is for a generator.
             if self.last_product is not None:
-                self.noisy |= self._provenance.share_noise(args)
+                examples = self.last_product.shape[:1]
+                self.noisy |= self._provenance.share_noise(args, examples)
         elif operation in ("detach", "data"):
             self.severed += [tensor.grad_fn for tensor in args[:1]]
         elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
@@ -194,9 +196,11 @@ class Recorder(Interceptor):
         call.fan_in, call.unit_axis = calls.layout(
             call.operation, weight, signal, leads
         )
-        entering = call.source if self.last_product is None else None
-        if call.fan_in > 1 and entering and (entering.variation or 0) > LARGE_DATA:
-            call.typical = typical_variation(signal, call.unit_axis)
+        entering = None if self._data_entered else call.source
+        if call.fan_in > 1 and entering and entering.rms:
+            self._data_entered = True
+            if (entering.variation or 0) > LARGE_DATA:
+                call.typical = typical_variation(signal, call.unit_axis)
         if call.fan_in and call.source is None:
             call.look_for_fixed_rows(signal)
         if call.fan_in:

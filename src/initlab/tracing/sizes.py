@@ -64,9 +64,10 @@ def _norm(values: Tensor) -> float:
 
 
 def typical_variation(tensor: Tensor, feature_axis: int) -> float | None:
-    """Return the median deviation of the features that vary at all."""
+    """Return the median deviation of the features that take more than two values."""
     by_feature = real(tensor).movedim(feature_axis, 0).flatten(1)
-    varying = by_feature[by_feature.amax(1) > by_feature.amin(1)]
+    low, high = by_feature.aminmax(dim=1, keepdim=True)
+    varying = by_feature[((low < by_feature) & (by_feature < high)).any(1)]
     return varying.std(1).median().item() if len(varying) else None
 
 
