@@ -25,7 +25,8 @@ class Pass:
         hidden: The calls whose whole gradient came through those.
         outputs: The model's outputs, in the form of calls.
         faint: The place among them of one whose last layers get little variation.
-        peak: How far an example's largest output typically lies from the batch mean.
+        scores: The outputs that the loss reads, or else the last product's result.
+        masks: Whether their hugely negative entries come from a mask.
         growth: How the loss grows with the output, if a loss was given.
         residuals: That loss's gradient at the first output that it uses.
         errors: The size of that output's errors, if they are squared and large.
@@ -44,7 +45,8 @@ class Pass:
     hidden: set[Call]
     outputs: list[Call]
     faint: int | None
-    peak: float
+    scores: list[Tensor]
+    masks: bool
     growth: Growth | None
     residuals: Tensor | None
     errors: Size | None

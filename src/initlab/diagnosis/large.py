@@ -3,7 +3,7 @@
 import math
 from itertools import pairwise
 
-from initlab.diagnosis import measures
+from initlab.diagnosis import measures, outputs
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.fading import REDRAW
 from initlab.diagnosis.report import Finding, severity_of
@@ -15,7 +15,7 @@ def too_large(evidence: Evidence) -> Finding | None:
     """Blame a large output on the last layer, or on a signal that grew before it."""
     run = evidence.start
     heads = [head for head in run.heads if head.gradient is not None]
-    if not heads:
+    if not heads or _plainly_ordinary(run):
         return None
     signal = max((h.source.rms for h in heads if h.source), default=0.0)
     # A final softmax or sigmoid hides the size of what it was given.
@@ -25,7 +25,8 @@ def too_large(evidence: Evidence) -> Finding | None:
     # A result much larger than any output has been normalized on the way.
     bare = [h for h in heads if squashed or h.spread <= 2 * output.spread]
     head = max(bare or heads, key=lambda call: call.size.rms)
-    peak = max(run.peak, 2 * head.spread * squashed)
+    peaks = (outputs.peak(tensor, run.masks) for tensor in run.scores)
+    peak = max([*peaks, 2 * head.spread * squashed])
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
@@ -70,6 +71,14 @@ def too_large(evidence: Evidence) -> Finding | None:
         message += " If the model is trained, they may be right: pass loss= to check."
     module, fix, chapter = _remedy(heads[0], head, output, peak, run)
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
+
+
+def _plainly_ordinary(run: Pass) -> bool:
+    """Say whether even the whole length of an example's outputs is unremarkable."""
+    ends = [*run.outputs, *run.heads, run.products[-1]]
+    lengths = (c.size.rms * math.sqrt(max([4, *c.shape[-1:]])) for c in ends)
+    sizes = (size.rms for c in run.calls for size in (c.size, c.source) if size)
+    return max(lengths) < ORDINARY and max(sizes) < SIGNAL.warning
 
 
 def _large_bias(head: Call) -> Finding:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output
-from initlab.diagnosis.outputs import growth, only_masked, peak
+from initlab.diagnosis.outputs import growth, only_masked
 from initlab.diagnosis.targets import distant_targets
 from initlab.guards import Parts, tensors_in, uncompiled
 from initlab.snapshots import borrowed
@@ -91,7 +91,8 @@ class Probe:
             hidden={call for call, zeros in behind_zeros.items() if zeros},
             outputs=outputs,
             faint=faint_output(outputs, depths),
-            peak=max((peak(tensor, masks) for tensor in scores), default=0.0),
+            scores=[tensor.detach() for tensor in scores],
+            masks=masks,
             growth=growth(ends[0], used),
             residuals=used[0][1] if used else None,
             errors=errors,

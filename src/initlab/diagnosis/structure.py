@@ -60,6 +60,8 @@ def non_finite(evidence: Evidence) -> Finding | None:
 def no_gradient(evidence: Evidence) -> Finding | None:
     """Find weights whose gradient stays zero or absent after the others have moved."""
     woken = evidence.woken
+    if all(woken.gradients.values()) and not evidence.dead_units:
+        return None
     first_uses: dict[str, Call] = {}
     unfed = awaiting_input(evidence)
     for call in woken.calls:
@@ -79,7 +81,7 @@ def awaiting_input(evidence: Evidence) -> list[str]:
     A first hidden state is the usual case. The zeros are no layer's doing.
     """
     gradients, names = evidence.woken.gradients, []
-    for call in evidence.woken.calls:
+    for call in evidence.woken.calls if 0 in gradients.values() else ():
         blank = call.source is not None and call.source.rms == 0
         if call.size.rms == 0 and not blank:
             break
