@@ -135,3 +135,12 @@ def test_a_long_memory_is_not_chaos(x, nonlinearity):
     fills = {"weight_hh_l0": nn.init.eye_, "weight_ih_l0": normal(0.003)}
     report = diagnose(refill(Recurrent(make), fills), torch.randn(8, 1000, 8))
     assert "exploding" not in [finding.kind for finding in report.findings]
+
+
+def test_the_levels_of_a_pyramid_are_not_steps_in_time(x):
+    def run(m, x):
+        levels = [m.head(x[..., ::step]).mean() for step in (1, 2, 4, 8, 16)]
+        return torch.stack(levels) * torch.logspace(-6, 0, 5)
+
+    model = Net(run, head=nn.Conv1d(1, 4, 1))
+    assert diagnose(model, x[:, None]).findings == ()

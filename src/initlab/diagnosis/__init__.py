@@ -38,7 +38,8 @@ def diagnose(
         loss: Maps the model's output to a scalar. Without it, every floating-point
             output is given a standard normal gradient. The real loss makes the
             verdict surer: it shows how much harm large outputs do, whether a trained
-            model has earned them, and which time steps a task needs.
+            model has earned them, how far off the targets lie, and which time steps a
+            task needs. It may be called more than once.
         **kwargs: Further arguments for the model.
 
     Returns:

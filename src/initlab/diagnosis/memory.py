@@ -24,7 +24,8 @@ def forgetting(run: Pass) -> Finding | None:
     reuses = defaultdict(list)
     for call in run.products:
         if call.gradient is not None and call.source:  # A table has no memory.
-            reuses[call.weights].append(call)
+            # By shape too: a head shared by the levels of a pyramid is no recurrence.
+            reuses[call.weights, call.shape[1:]].append(call)
     # Attention uses one packed matrix up to three times, which is no recurrence.
     loops = (calls for calls in reuses.values() if len(calls) > 3)
     histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
