@@ -183,3 +183,39 @@ def test_a_last_bias_may_start_at_the_targets_mean(x):
 def test_a_forecaster_may_add_back_the_last_value(x):
     model = Net(lambda m, x: m.net(x - x[:, -1:]) + x[:, -1:], net=mlp([64, 32, 1]))
     assert diagnose(model, x + 100 * torch.randn(32, 1)).findings == ()
+
+
+def test_a_sum_over_many_elements_is_too_large_for_a_squared_error(x):
+    model = Net(lambda m, x: m.each(x[..., None]).sum(1), each=nn.Linear(1, 1))
+    refill(model, {"weight": constant(1)})
+    for loss in (None, partial(mse_loss, target=x[:, :1])):
+        report = diagnose(model, x.repeat(1, 2) + 2 * x[:, :1], loss=loss)
+        assert summary(report) == [("error", "output-scale")]
+
+
+def test_the_loss_decides_whether_outputs_may_be_as_large_as_the_data(x):
+    model = Net(lambda m, x: 1000 * m.net(x / 100), net=mlp([64, 32, 1]))
+    assert summary(diagnose(model, 100 * x)) == [("warning", "output-scale")]
+    report = diagnose(model, 100 * x, loss=partial(mse_loss, target=x[:, :1]))
+    assert summary(report) == [("error", "output-scale")]
+
+
+def test_distant_targets_are_found_from_one_call_of_the_loss(x):
+    targets = iter([x[:, :1] + 300])
+    report = diagnose(mlp([64, 32, 1]), x, loss=lambda y: mse_loss(y, next(targets)))
+    assert summary(report) == [("error", "output-scale")]
+
+
+def test_flags_that_are_all_zero_stay_flags(x):
+    def run(m, x, done):
+        scores = m.head(m.cell(x))
+        return torch.distributions.Bernoulli(logits=scores).log_prob(done)
+
+    model = Net(run, cell=nn.GRUCell(64, 16), head=nn.Linear(16, 1))
+    assert diagnose(model, x, torch.zeros(32, 1)).findings == ()
+
+
+def test_zeros_that_replace_the_whole_signal_are_no_first_state(x):
+    model = Net(lambda m, x, mask: m.b(m.a(x) * mask), a=plain(3), b=nn.Linear(10, 2))
+    report = diagnose(model, x, torch.zeros(32, 10))
+    assert summary(report) == [("error", "no-gradient")]

@@ -67,6 +67,36 @@ def test_a_constant_spread_beside_a_random_mean_is_no_symmetry(x):
     assert diagnose(nn.Sequential(layer(), layer(), layer()), x).ok
 
 
+def test_a_constant_tower_beside_a_random_one_is_symmetric(x):
+    def run(m, x):
+        both = x, x
+        for pair in zip(m.one, m.other, strict=True):
+            both = [layer(signal) for layer, signal in zip(pair, both, strict=True)]
+        return both
+
+    other = refill(plain(6, None), {"weight": constant(0.05)})
+    report = diagnose(Net(run, one=plain(6), other=other), x)
+    assert summary(report) == [("error", "symmetric")]
+
+
+def test_noise_that_joins_a_frozen_code_is_the_signal(x):
+    model = Net(
+        lambda m, x: m.denoise((code := m.encode(x) / 1000) + torch.randn_like(code)),
+        encode=nn.Linear(64, 64).requires_grad_(False),
+        denoise=plain(3),
+    )
+    assert diagnose(model, x).findings == ()
+
+
+def test_noise_may_be_drawn_inside_vmap(x):
+    def run(m, x):
+        code = m.encode(x)
+        noisy = torch.vmap(lambda c: c + torch.randn_like(c), randomness="different")
+        return m.head(noisy(code.expand(3, -1, -1)).mean(0))
+
+    assert diagnose(Net(run, encode=plain(2), head=nn.Linear(10, 4)), x).ok
+
+
 def test_a_generator_may_draw_its_own_input(x):
     model = Net(
         lambda m, n: m.body(torch.randn(n, 64) * m.std),
@@ -159,3 +189,12 @@ def two_tags(scores):
 def test_outputs_that_the_batch_does_not_tell_apart_are_no_clones(x, loss):
     model = refill(mlp([64, 64, 100]), {"2.weight": constant(0), "2.bias": constant(0)})
     assert diagnose(model, x, loss=loss).findings == ()
+
+
+def test_zero_heads_under_an_absolute_error_are_no_mixture(x):
+    model = Net(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(64, 4), b=nn.Linear(64, 4))
+
+    def loss(boxes):
+        return sum((box - 1 - torch.rand(32, 4)).abs().mean() for box in boxes)
+
+    assert diagnose(refill(model, {"": constant(0)}), x, loss=loss).findings == ()

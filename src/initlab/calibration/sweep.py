@@ -291,7 +291,8 @@ class Sweep(Interceptor):
 
 
 def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
-    return share.mul_(factor) if rest is None else torch.add(rest, share, alpha=factor)
+    share.mul_(factor)
+    return share if rest is None else share.add_(rest)
 
 
 def _is_bare_bias(signal: Tensor) -> bool:

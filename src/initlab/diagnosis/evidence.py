@@ -29,7 +29,7 @@ class Pass:
         masks: Whether their hugely negative entries come from a mask.
         growth: How the loss grows with the output, if a loss was given.
         residuals: That loss's gradient at the first output that it uses.
-        errors: The size of that output's errors, if they are squared and large.
+        errors: The size of an output's errors, if they are squared and large.
         finite: Whether the output and the loss are finite, masks apart.
         gradients: Each trainable parameter's gradient norm, or None if it has none.
         unmeasured: The modules whose results could not be read.
@@ -70,6 +70,11 @@ class Pass:
     def heads(self) -> list[Call]:
         """The products that reach the output through no other."""
         return [call for call, depth in self.depths.items() if depth == 0]
+
+    @cached_property
+    def blind(self) -> bool:
+        """Whether those products get the same input for every example."""
+        return all(head.source and head.source.variation == 0 for head in self.heads)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import math
 from itertools import pairwise
 
+from torch import Tensor
+
 from initlab.diagnosis import measures, outputs
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.fading import REDRAW
@@ -30,19 +32,21 @@ def too_large(evidence: Evidence) -> Finding | None:
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
-    excused = (
-        measures.size_is_earned(run)
-        or _sums_ordinary_terms(output, heads, run)
-        or _restores_the_input(output, heads, evidence)
-    )
+    squared = measures.squared_error(run, head)
+    if run.growth is None:
+        excused = _bypasses_the_weights(output, heads)
+        unsure = _may_restore_the_input(output, heads, evidence.inputs)
+    else:
+        summed = not squared and _sums_ordinary_terms(output, heads)
+        excused, unsure = summed or measures.size_is_earned(run), False
     mistaken = squashed or not excused
     # Under a squared error the gradient grows with the output, so less is too much.
     varies = head.spread if squashed else min(output.spread, head.spread)
-    overshoots = mistaken and varies > ORDINARY and measures.squared_error(run, head)
+    overshoots = mistaken and varies > ORDINARY and squared
     peak = max(peak, varies) if overshoots else peak
     loud = overshoots or (mistaken and peak > OUTPUT_PEAK.warning)
-    fatal = overshoots or (loud and peak > OUTPUT_PEAK.error) or signal > SIGNAL.error
-    severity = severity_of(fatal)
+    fatal = overshoots or (loud and peak > OUTPUT_PEAK.error and not unsure)
+    severity = severity_of(fatal or signal > SIGNAL.error)
     # Otherwise it is the data that are large, and a normalization has dealt with them.
     grew = any(call.size.rms > ORDINARY for call in layers)
     if (
@@ -68,7 +72,7 @@ def too_large(evidence: Evidence) -> Finding | None:
         "first steps go to undoing confident mistakes."
     )
     if run.growth is None:
-        message += " If the model is trained, they may be right: pass loss= to check."
+        message += " They may be right, as in a trained model: pass loss= to check."
     module, fix, chapter = _remedy(heads[0], head, output, peak, run)
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
 
@@ -91,19 +95,25 @@ def _large_bias(head: Call) -> Finding:
     return Finding("output-scale", "warning", module, message, size, 1, fix, chapter)
 
 
-def _restores_the_input(output: Call, heads: list[Call], evidence: Evidence) -> bool:
-    """Say whether the data's size is put back at the end, as forecasters do."""
+def _bypasses_the_weights(output: Call, heads: list[Call]) -> bool:
+    """Say whether the last layers supply next to none of the output's variation."""
+    supplied = max(map(measures.sensitivity, heads))
+    return ORDINARY**2 * supplied < measures.sensitivity(output)
+
+
+def _may_restore_the_input(
+    output: Call, heads: list[Call], inputs: list[Tensor]
+) -> bool:
+    """Say whether the data's size may be put back at the end, as forecasters do."""
     ordinary = max(head.spread for head in heads) < min(ORDINARY, output.spread / 3)
-    sizes = (size_of(t).rms for t in evidence.inputs if measurable(t))
-    unchecked = evidence.start.growth is None
-    return ordinary and unchecked and any(size > output.spread / 3 for size in sizes)
+    sizes = (size_of(tensor).rms for tensor in inputs if measurable(tensor))
+    return ordinary and any(size > output.spread / 3 for size in sizes)
 
 
-def _sums_ordinary_terms(output: Call, heads: list[Call], run: Pass) -> bool:
+def _sums_ordinary_terms(output: Call, heads: list[Call]) -> bool:
     """Say whether an output is large only as a sum, such as a flow's log-density."""
     examples = output.shape.numel()
-    one_each = output.shape[:1] == (examples,) and examples > 1
-    if not one_each or (run.growth and measures.squared_error(run, output)):
+    if output.shape[:1] != (examples,) or examples == 1:
         return False
     limit = ORDINARY * (output.gradient or 0.0)
     # The root turns the effect of a whole result into that of one of its entries.

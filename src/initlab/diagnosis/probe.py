@@ -57,6 +57,7 @@ class Probe:
             ends = self._ends(output)
             scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
             asked = [] if self.loss is None else scores
+            errors = distant_targets(ends[0], asked) if asked else None
             with _zeros_opened(recorder) as opened:
                 found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
@@ -69,9 +70,6 @@ class Probe:
             self.loss is None and masks and all(map(only_masked, ends))
         )
         used = [(t, g) for t, g in zip(asked, slopes, strict=False) if g is not None]
-        errors = None
-        if self.loss is not None and len(used) == 1:
-            errors = distant_targets(self.loss, ends[0].item(), output, *used[0])
         scores = [t for t, _ in used] if self.loss is not None else scores
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]

@@ -81,7 +81,9 @@ def awaiting_input(evidence: Evidence) -> list[str]:
     A first hidden state is the usual case. The zeros are no layer's doing.
     """
     gradients, names = evidence.woken.gradients, []
-    for call in evidence.woken.calls if 0 in gradients.values() else ():
+    if 0 not in gradients.values() or evidence.woken.blind:
+        return []
+    for call in evidence.woken.calls:
         blank = call.source is not None and call.source.rms == 0
         if call.size.rms == 0 and not blank:
             break

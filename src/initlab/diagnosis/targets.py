@@ -1,38 +1,33 @@
 """Targets that lie far from a model's first outputs."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from torch import Tensor
+from torch.autograd import grad
 
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import ORDINARY, TARGET_OFFSET
-from initlab.guards import map_tensors
-from initlab.tracing import Call, Size, measurable, norm, size_of
+from initlab.tracing import Call, Size, norm, size_of
+from initlab.tracing.sizes import real
 
 
-def distant_targets(
-    loss: Callable[[Any], Tensor],
-    value: float,
-    output: Any,
-    scores: Tensor,
-    pull: Tensor,
-) -> Size | None:
-    """Measure the errors of ``scores``, if they are large and the loss squares them.
+def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
+    """Measure an output's errors, if they are large and the loss squares them.
 
-    Whatever its scale, such a loss over the squared length of its gradient ``pull``
-    gives the step to the targets. Taking that step shows whether it is one.
+    A Newton step on the output then reaches the targets, and takes the loss to zero.
     """
-    length = norm(pull) if measurable(pull) else 0.0
-    far = ORDINARY * max(1.0, norm(scores) / scores.numel() ** 0.5)
-    if not length or not 2 * value / length / pull.numel() ** 0.5 > far:
+    if not (value := loss.item()) > ORDINARY**2:
         return None
-    errors = pull * (2 * value / length / length)
-    moved = map_tensors(lambda t: t - errors if t is scores else t, output)
-    with suppress(RuntimeError, ValueError):  # Another loss may refuse those values.
-        if abs(loss(moved).item()) < value / 100:
-            return size_of(errors.reshape(len(errors), -1))
+    for output in outputs:
+        # The loss may not use it, be linear in it, or have no second derivative.
+        with suppress(RuntimeError):
+            (pull,) = grad(loss, output, create_graph=True)
+            (bend,) = grad(pull.square().sum() / 2, output, retain_graph=True)
+            squares, curvature = norm(pull) ** 2, (real(pull) * real(bend)).sum().item()
+            if curvature > 0 and abs(squares**2 / curvature / 2 - value) < value / 10:
+                errors = real(pull) * (squares / curvature)
+                size = size_of(errors.reshape(len(errors), -1))
+                return size if size.rms > ORDINARY * size_of(output).rms else None
     return None
 
 

@@ -41,12 +41,8 @@ def _clones(evidence: Evidence) -> Finding | None:
         )
         place = last if call in woken.heads and not summed else hidden
         place[call] = _group_sizes(call.units, call.unit_gradients)
-    # Outputs may be alike, as are classes that the batch lacks. Only several groups
-    # of one size are the components of a mixture.
-    sizes = [size for groups in last.values() for size in groups]
-    mixture = len(sizes) > 1 and len(set(sizes)) == 1
     tied = []
-    for call, groups in (hidden | last if mixture else hidden).items():
+    for call, groups in (hidden | last if _is_mixture(last) else hidden).items():
         units, distinct = sum(groups), len(groups)
         if distinct < units:
             few = distinct <= max(1, min(thresholds.FEW_UNITS, units / 4))
@@ -76,6 +72,18 @@ def _clones(evidence: Evidence) -> Finding | None:
     )
 
 
+def _is_mixture(heads: dict[Call, list[int]]) -> bool:
+    """Tell a mixture's components from outputs that this batch happens to treat alike.
+
+    Components come in groups of one size, whose gradients differ by more than a factor.
+    """
+    if len({size for groups in heads.values() for size in groups}) != 1:
+        return False
+    pulls = [c.unit_gradients.double() for c in heads if c.unit_gradients is not None]
+    sketch = torch.cat(pulls).nan_to_num()
+    return bool(torch.linalg.matrix_rank(sketch, rtol=thresholds.SAME_UNIT) > 1)
+
+
 def _matrix(call: Call, evidence: Evidence) -> str:
     return max(call.weights, key=lambda name: evidence.parameters[name].numel())
 
@@ -103,14 +111,16 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     start = evidence.start
     layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
     filled = {call for call in layers if _is_constant_layer(call, evidence)}
-    # One that runs beside a random layer, as a spread does beside a mean, is no harm.
+    # A small one beside a random layer, as a spread beside a mean, is no harm.
     partnered = {
-        call
-        for a, b in pairwise(layers if filled else ())
-        if (a.shape, start.depths[a]) == (b.shape, start.depths[b]) and {a, b} - filled
-        for call in (a, b)
+        small
+        for pair in pairwise(layers if filled else ())
+        for small, other in (pair, pair[::-1])
+        if other not in filled
+        and (small.shape, start.depths[small]) == (other.shape, start.depths[other])
+        and small.size.rms < other.size.rms / 2
     }
-    constant = [call for call in layers if call in filled and call not in partnered]
+    constant = [call for call in layers if call in filled and filled != partnered]
     depths = {start.depths[call] for call in constant}
     chained = [call for call in constant if start.depths[call] - 1 in depths]
     if not chained:

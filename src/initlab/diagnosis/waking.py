@@ -39,7 +39,8 @@ def gather(probe: Probe) -> Evidence:
     ):
         left_zero = any(name in fresh and norms[name] == 0 for name in matrices)
         _nudge(parameters, fresh)
-        probe.batch = map_tensors(_stirred, probe.batch)
+        if not start.blind:  # Or else zeros in the batch may be the very fault.
+            probe.batch = map_tensors(_stirred, probe.batch)
         fresh.clear()
         steps += 1
         waiting = {n: p for n, p in trainable.items() if not seen[n] or n in dormant}
@@ -78,10 +79,11 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
 
 
 def _stirred(argument: Tensor) -> Tensor:
-    """Move an argument that is all zero, as a first hidden state soon moves."""
+    """Fill an argument that is all zero, as a first hidden state is soon filled."""
     if not measurable(argument) or norm(argument):
         return argument
-    return argument + NUDGE * torch.rand_like(argument)
+    # Not with noise: it may hold flags, which must stay valid.
+    return torch.ones_like(argument, requires_grad=argument.requires_grad)
 
 
 def _has_time_first(tensor: Tensor, run: Pass) -> bool:

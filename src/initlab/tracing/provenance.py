@@ -1,6 +1,7 @@
 """Tell weights from signals, and both from noise, by what each tensor was made of."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -71,7 +72,7 @@ class Provenance:
             self._unmake(tensor)
 
     def share_noise(self, args: Sequence[object], examples: torch.Size) -> bool:
-        """Give every example the same noise, if it is about to join a signal.
+        """Give every example the same noise, if it is about to join something learned.
 
         It would pass for variation across examples. Return whether there was any.
         A draw whose first length is not ``examples`` is left alone: it may count
@@ -80,18 +81,18 @@ class Provenance:
         operands = tensors_in(args)
         drawn = [t for t in operands if id(t) in self.noise and t.dim() > 1]
         drawn = [noise for noise in drawn if noise.shape[:1] == examples]
-        joins = any(t.dim() for t in operands if id(t) not in self._made)
-        if not (drawn and joins) or self._alters_weight(operands):
+        learned = any(t.requires_grad for t in operands if id(t) not in self.noise)
+        if not (drawn and learned) or self._alters_weight(operands):
             return False
         for noise in drawn:
-            if 0 not in noise.stride():
+            with suppress(RuntimeError):  # It may be expanded, or inside vmap.
                 noise.data[1:] = noise.data[:1]
         return True
 
     def _note_if_made(
         self, operation: str, operands: list[Tensor], result: Tensor
     ) -> None:
-        if any(id(t) not in self._made for t in operands):
+        if not all(id(t) in self._made or _is_uniform(t) for t in operands):
             self._unmake(result)  # The operation may have been in place.
             return
         self._made[id(result)] = result
@@ -115,12 +116,17 @@ class Provenance:
     def _is_constant(self, tensor: Tensor) -> bool:
         if id(tensor) in self.own or id(tensor) in self._made:
             return True
-        plain = not (tensor.requires_grad or tensor.is_nested)
-        uniform = plain and tensor.layout == torch.strided and not any(tensor.stride())
-        return uniform or (plain and id(tensor) in self._attributes)
+        plain = not tensor.requires_grad
+        return plain and (_is_uniform(tensor) or id(tensor) in self._attributes)
 
     @cached_property
     def _attributes(self) -> dict[int, Tensor]:
         """The tensors that modules hold without having registered them."""
         values = (v for m in self._parts.modules.values() for v in vars(m).values())
         return {id(value): value for value in values if isinstance(value, Tensor)}
+
+
+def _is_uniform(tensor: Tensor) -> bool:
+    """Say whether a tensor is one plain number, perhaps expanded."""
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return not tensor.requires_grad and dense and not any(tensor.stride())
