@@ -55,7 +55,8 @@ def too_large(evidence: Evidence) -> Finding | None:
         or (largest > SIGNAL.error and grew and not loud)
     ):
         first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
-        if first is head and head.spread < ORDINARY and not loud:
+        offset = head.size.rms > SIGNAL.error and max(signal, head.spread) < ORDINARY
+        if first is head and offset and not loud:
             return None if excused else _large_bias(head)
         message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
         fix, chapter = REDRAW, "kaiming"
@@ -87,9 +88,7 @@ def _plainly_ordinary(run: Pass) -> bool:
 
 def _large_bias(head: Call) -> Finding:
     size = head.size.rms
-    message = (
-        f"Every output is near {size:.2g}, which is right only if the targets are."
-    )
+    message = f"Every output is near {size:.2g}. That is right only if the targets are."
     fix = f"start {head.weights[-1]} at the targets' mean, and pass loss= to check."
     module, chapter = head.module, "heads-and-adapters"
     return Finding("output-scale", "warning", module, message, size, 1, fix, chapter)
