@@ -129,6 +129,12 @@ def test_chaos_over_a_few_steps_is_an_error(x):
     assert (finding.severity, finding.chapter) == ("error", "recurrent-networks")
 
 
+def test_growth_that_only_warns_across_layers_is_an_error_through_time(x):
+    model = tagger(nn.GRU, dict.fromkeys(["weight_hh_l0", "weight_hh_l1"], normal(2.3)))
+    (finding,) = diagnose(model, torch.randint(64, (128, 8))).findings
+    assert finding.severity == "error" and 30 < finding.measured < 100
+
+
 @pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
 def test_a_long_memory_is_not_chaos(x, nonlinearity):
     make = partial(nn.RNN, nonlinearity=nonlinearity, bias=False)
