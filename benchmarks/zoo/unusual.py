@@ -101,10 +101,7 @@ def bounded(std: float) -> nn.Module:
 
 def zero_gains(count: int, gain: float = 0) -> nn.Module:
     model = plain(count + 1, None, a.then(partial(nn.LayerNorm, 64), nn.Tanh))
-    for module in model.modules():
-        if isinstance(module, nn.LayerNorm):
-            nn.init.constant_(module.weight, gain)
-    return model
+    return refill(model, {".0.weight": constant(gain)})
 
 
 def mixture(init: Init) -> nn.Module:

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from initlab.diagnosis.graph import last_layers
 from initlab.diagnosis.outputs import Growth
 from initlab.tracing import Call, Size
 
@@ -69,7 +70,7 @@ class Pass:
     @cached_property
     def heads(self) -> list[Call]:
         """The products that reach the output through no other."""
-        return [call for call, depth in self.depths.items() if depth == 0]
+        return last_layers(self.depths)
 
     @cached_property
     def blind(self) -> bool:

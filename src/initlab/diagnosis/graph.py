@@ -33,18 +33,25 @@ def faint_output(outputs: list[Call], depths: dict[Call, int]) -> int | None:
 
     The others would hide it from a measure of the whole model.
     """
-    heads = {call: _varying_share(call) for call, depth in depths.items() if not depth}
-    if len(outputs) < 2 or min(heads.values(), default=1) >= LEVERAGE.warning:
+    if len(outputs) < 2:
+        return None
+    heads = last_layers(depths)
+    if min(map(_varying_share, heads), default=1) >= LEVERAGE.warning:
         return None
     shares = {}
     for place, output in enumerate(outputs):
         behind = crossings([output.node], depths, depths) if output.gradient else {}
-        last = {call for call, depth in behind.items() if not depth}
+        last = last_layers(behind)
         # An output that no data reach, such as a learned prior, is rightly constant.
-        if last != heads.keys() and any(map(_varying_share, behind)):
+        if last != heads and any(map(_varying_share, behind)):
             shares[place] = max(map(_varying_share, last))
     faint = [place for place, share in shares.items() if share < LEVERAGE.warning]
     return min(faint, key=shares.__getitem__, default=None)
+
+
+def last_layers(depths: dict[Call, int]) -> list[Call]:
+    """Pick the calls that have no other between them and the roots."""
+    return [call for call, depth in depths.items() if depth == 0]
 
 
 def _varying_share(call: Call) -> float:

@@ -164,7 +164,7 @@ def _dead_zero(call: Call, evidence: Evidence) -> str | None:
     """Name a zero weight or gain of this call that will stay zero."""
     gradients = evidence.woken.gradients
     zeros = [n for n in call.weights if gradients.get(n, 0) == 0 == evidence.norms[n]]
-    matrices = [name for name in zeros if evidence.parameters[name].dim() > 1]
+    matrices = [name for name in evidence.matrices(call) if name in zeros]
     if matrices and call.fan_in:
         return matrices[0]
     silences = call.size.rms == 0 and call.source is not None and call.source.rms > 0

@@ -39,9 +39,10 @@ def too_far(errors: Size | None, heads: list[Call]) -> Finding | None:
     offset = rms / max(variation or rms, 1.0)
     if offset <= TARGET_OFFSET.warning and rms <= ORDINARY**2:
         return None
-    message = f"The targets lie {rms:.2g} from the outputs."
-    if variation is not None:
-        message = f"{message[:-1]}, and that distance varies by {variation:.2g}."
+    varies = (
+        "" if variation is None else f", and that distance varies by {variation:.2g}"
+    )
+    message = f"The targets lie {rms:.2g} from the outputs{varies}."
     fix = "standardize the targets, and undo that on the predictions."
     severity = severity_of(offset > TARGET_OFFSET.error)
     module = heads[-1].module

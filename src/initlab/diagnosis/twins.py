@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from initlab.diagnosis import thresholds
-from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.report import Finding, count, owner, severity_of
 from initlab.tracing import Call, measurable
 from initlab.tracing.sizes import real
@@ -110,17 +110,9 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
     start = evidence.start
     layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
-    filled = {call for call in layers if _is_constant_layer(call, evidence)}
-    # A small one beside a random layer, as a spread beside a mean, is no harm.
-    partnered = {
-        small
-        for pair in pairwise(layers if filled else ())
-        for small, other in (pair, pair[::-1])
-        if other not in filled
-        and (small.shape, start.depths[small]) == (other.shape, start.depths[other])
-        and small.size.rms < other.size.rms / 2
-    }
-    constant = [call for call in layers if call in filled and filled != partnered]
+    constant = [call for call in layers if _is_constant_layer(call, evidence)]
+    if not constant or _are_spreads({*constant}, layers, start):
+        return None
     depths = {start.depths[call] for call in constant}
     chained = [call for call in constant if start.depths[call] - 1 in depths]
     if not chained:
@@ -137,6 +129,18 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     return Finding(
         "symmetric", severity, module, message, len(constant), 0, fix, "constant-init"
     )
+
+
+def _are_spreads(constant: set[Call], layers: list[Call], run: Pass) -> bool:
+    """Say whether each is small beside a random layer, as a spread is beside a mean."""
+    return constant == {
+        small
+        for pair in pairwise(layers)
+        for small, other in (pair, pair[::-1])
+        if other not in constant
+        and (small.shape, run.depths[small]) == (other.shape, run.depths[other])
+        and small.size.rms < other.size.rms / 2
+    }
 
 
 def _is_constant_layer(call: Call, evidence: Evidence) -> bool:

@@ -40,7 +40,7 @@ def gather(probe: Probe) -> Evidence:
         left_zero = any(name in fresh and norms[name] == 0 for name in matrices)
         _nudge(parameters, fresh)
         if not start.blind:  # Or else zeros in the batch may be the very fault.
-            probe.batch = map_tensors(_stirred, probe.batch)
+            probe.batch = map_tensors(_filled, probe.batch)
         fresh.clear()
         steps += 1
         waiting = {n: p for n, p in trainable.items() if not seen[n] or n in dormant}
@@ -78,7 +78,7 @@ def _nudge(parameters: dict[str, Tensor], gradients: dict[str, Tensor]) -> None:
             values.sub_(gradient / length, alpha=NUDGE * math.sqrt(rows))
 
 
-def _stirred(argument: Tensor) -> Tensor:
+def _filled(argument: Tensor) -> Tensor:
     """Fill an argument that is all zero, as a first hidden state is soon filled."""
     if not measurable(argument) or norm(argument):
         return argument
