@@ -22,6 +22,20 @@ def test_one_raw_column_drowns_the_others(x, top, expected):
     assert summary(report) == [(severity, "input-scale") for severity in expected]
 
 
+@pytest.mark.parametrize("top, expected", [(30, []), (1000, ["error"])])
+def test_one_divisor_for_all_features_does_not_hide_a_raw_column(x, top, expected):
+    report = diagnose(plain(3, None), unusual.scaled_as_one(top, x))
+    assert summary(report) == [(severity, "input-scale") for severity in expected]
+
+
+@pytest.mark.parametrize("gain", [0, 1e-5])
+def test_two_bare_gains_in_a_row_are_named_and_one_is_harmless(x, gain):
+    (finding,) = diagnose(unusual.layer_scales(2, gain), x).findings
+    assert (finding.severity, finding.chapter) == ("error", "zero-init")
+    assert finding.fix.startswith("start 0.gain")
+    assert diagnose(unusual.layer_scales(1, gain), x).findings == ()
+
+
 def test_a_raw_channel_is_found_and_blank_features_are_not_drowned(x):
     images = x.view(32, 4, 4, 4) * torch.tensor([1, 1, 1, 100]).view(4, 1, 1)
     (finding,) = diagnose(nn.Conv2d(4, 8, 3), images).findings

@@ -104,6 +104,17 @@ def zero_gains(count: int, gain: float = 0) -> nn.Module:
     return refill(model, {".0.weight": constant(gain)})
 
 
+def layer_scales(count: int, gain: float = 0) -> nn.Module:
+    """Multiply each tanh layer by a learned gain, with no skip connection."""
+
+    def layer() -> nn.Module:
+        model = Wired(lambda m, x: m.gain * m.body(x).tanh(), body=nn.Linear(64, 64))
+        model.gain = nn.Parameter(torch.full((64,), float(gain)))
+        return model
+
+    return nn.Sequential(*(layer() for _ in range(count)), nn.Linear(64, 10))
+
+
 def mixture(init: Init) -> nn.Module:
     """Give the weights, means and log deviations of five Gaussians."""
     return refill(mlp([1, 32, 15], nn.Tanh), {"2.weight": init, "2.bias": constant(0)})
@@ -127,6 +138,13 @@ def _both(outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
 
 def raw_column(top: float, x: Tensor) -> Tensor:
     return torch.cat([top * torch.rand(len(x), 1), x[:, 1:]], 1)
+
+
+def scaled_as_one(top: float, x: Tensor) -> Tensor:
+    """Standardize data that have a raw column, with one divisor for all features."""
+    raw = raw_column(top, x)
+    centred = raw - raw.mean(0)
+    return centred / centred.std()
 
 
 def _to_length_five(rows: Tensor, eps: float) -> Tensor:
@@ -166,6 +184,8 @@ def _cases() -> Iterator[Case]:
         for top in (30, 100, 300, 1000):
             task = t.digits(partial(raw_column, top))
             yield Case(f"{name}, one column up to {top}", sound.make, task, sound)
+            task = t.digits(partial(scaled_as_one, top))
+            yield Case(f"{name}, column of {top}, rescaled", sound.make, task, sound)
     words = t.Task(keyword, t.DIGITS.loss, math.log(2))
     for width in (32, 64, 128):
         make, name = partial(bert_classifier, width), f"BERT classifier, width {width}"
@@ -181,6 +201,9 @@ def _cases() -> Iterator[Case]:
     for gains in (2, 3, 4):
         make = partial(zero_gains, gains)
         yield from family(f"{gains} LayerNorm gains", make, t.DIGITS, one=1, zero=0)
+    for gains in (1, 2, 3):
+        make, name = partial(layer_scales, gains), f"{gains} bare gains"
+        yield from family(name, make, t.DIGITS, one=1, tiny=1e-5, zero=0)
     yield from family(
         "mixture", mixture, BRANCHES, random=normal(0.1), zero=constant(0)
     )

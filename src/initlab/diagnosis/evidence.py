@@ -9,6 +9,7 @@ from torch import Tensor
 from initlab.diagnosis.graph import last_layers
 from initlab.diagnosis.outputs import Growth
 from initlab.tracing import Call, Size
+from initlab.tracing.calls import GAINS
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,11 @@ class Evidence:
     inputs: list[Tensor]
     varied: bool
     faint_output: Pass | None
+
+    def zero_gains(self, run: Pass) -> list[Call]:
+        """List the calls that multiply a signal by a vector of zeros."""
+        zeros = (c for c in run.calls if c.weights and not self.norms[c.weights[0]])
+        return [c for c in zeros if c.operation in GAINS or c in run.normalizations]
 
     def matrices(self, call: Call) -> list[str]:
         """Name the parameters with two axes or more that a call used."""

@@ -50,8 +50,11 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         fix = "start the gains of the normalization layers at one."
         chapter = "pytorch-defaults"
     elif gain := _narrow_gain(start):
-        first, chapter = gain, "residual-networks"
-        fix = f"start {gain.weights[0]} at a factor of one: no signal goes round it."
+        first, chapter = gain, "zero-init"
+        fix = (
+            f"start {gain.weights[0]} at a factor of one, and any other small gain "
+            "that no signal goes round."
+        )
     elif forgetful := _forgetful(products):
         first, (fix, chapter) = forgetful, memory.remedy(forgetful)
     elif first.operation in GATED:
@@ -67,16 +70,17 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
 
 def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
     """Report zero gains in a row on the only path, which wake one after another."""
-    norms = evidence.start.normalizations if share == 0 else []
-    zeros = [call for call in norms if not evidence.norms[call.weights[0]]]
+    zeros = evidence.zero_gains(evidence.start) if share == 0 else []
     if len(zeros) < 2:
         return None
     message = (
-        f"{len(zeros)} normalizations have a gain of zero, with no way round them. "
+        f"{len(zeros)} gains are zero, with no way round them. "
         "Each gets a gradient only once the next has grown."
     )
     fix = f"start {zeros[0].weights[0]}, and the other zero gains, at one."
-    severity, module = severity_of(len(zeros) > 2), zeros[0].module
+    # A normalization magnifies what little the first gain passes, which saves a pair.
+    fatal = len(zeros) > 2 or zeros[-1] not in evidence.start.normalizations
+    severity, module = severity_of(fatal), zeros[0].module
     return Finding("vanishing", severity, module, message, 0, 1, fix, "zero-init")
 
 

@@ -61,5 +61,5 @@ def flooded_bias(evidence: Evidence) -> Finding | None:
     fix = f"mask those rows after the normalization, or start {name} at random."
     severity = severity_of(flood > FLOOD.error and not maskable)
     return Finding(
-        "exploding", severity, call.module, message, flood, 1, fix, "pitfalls"
+        "exploding", severity, call.module, message, flood, 1, fix, "zero-init"
     )

@@ -13,6 +13,11 @@ from initlab.diagnosis.thresholds import (
 )
 from initlab.tracing import Call, measurable, size_of
 
+STANDARDIZE = (
+    "standardize each feature or channel by its own mean and standard deviation over "
+    "the training set."
+)
+
 
 def scale_findings(evidence: Evidence) -> list[Finding]:
     """Return the cause that explains the worst symptom, and any lesser second cause."""
@@ -91,7 +96,7 @@ def _input_scale(first: Call) -> Finding | None:
     else:
         return None
     message = f"The input has rms {rms:.2g} and varies by {variation:.2g}."
-    fix = "subtract the training set's mean and divide by its standard deviation."
+    fix = STANDARDIZE
     return Finding(
         "input-scale", "warning", first.module, message, measured, 1, fix, "layer-scale"
     )
@@ -103,14 +108,16 @@ def _uneven_input(first: Call) -> Finding | None:
         return None
     rms, variation = first.source.rms, first.source.variation or 0.0
     share = first.typical / (variation if first.centred else rms)
-    if share >= TYPICAL_FEATURE.warning or first.typical > variation / 2:
+    only_offset = first.typical > variation / 2 or variation < rms / ORDINARY < 1
+    if share >= TYPICAL_FEATURE.warning or only_offset:
         return None
     message = (
         f"A few features drown the rest: the input has rms {rms:.2g}, and a typical "
         f"feature varies by {first.typical:.2g}."
     )
-    fix = "standardize each feature by its own mean and standard deviation."
-    severity = severity_of(share < TYPICAL_FEATURE.error and rms > ORDINARY)
+    fix = STANDARDIZE
+    # Data of an ordinary size have been prepared, and may be uneven on purpose.
+    severity = severity_of(share < TYPICAL_FEATURE.error / (1 if rms > ORDINARY else 2))
     return Finding(
         "input-scale", severity, first.module, message, share, 1, fix, "layer-scale"
     )

@@ -139,9 +139,8 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
     # A zero gain that saw no signal either, because an earlier one was zero too.
-    for call in woken.normalizations:
-        gain = call.weights[0]
-        if woken.gradients.get(gain) == 0 == evidence.norms.get(gain):
+    for call in evidence.zero_gains(woken):
+        if woken.gradients.get(gain := call.weights[0]) == 0:
             first, fix = call, f"start {gain}, and the other zero gains, at one."
             break
     return _found(first.module, fatal, tally, fix, "zero-init")

@@ -19,7 +19,7 @@ from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, typical_variation
 
 _RESULTS = (Tensor, tuple)
-LARGE_DATA = 2.0  # In data that vary more, a few features may be drowning the rest.
+LARGE_DATA = 2.0  # Beside a table's rows, only raw data vary by more.
 
 
 class Recorder(Interceptor):
@@ -199,7 +199,8 @@ class Recorder(Interceptor):
         entering = None if self._data_entered else call.source
         if call.fan_in > 1 and entering and entering.rms:
             self._data_entered = True
-            if (entering.variation or 0) > LARGE_DATA:
+            floor = 0 if self.last_product is None else LARGE_DATA
+            if (entering.variation or 0) > floor:
                 call.typical = typical_variation(signal, call.unit_axis)
         if call.fan_in and call.source is None:
             call.look_for_fixed_rows(signal)
