@@ -570,3 +570,33 @@ def test_models_and_batches_without_values_are_refused():
         calibrate_(nn.Linear(4, 4), torch.randn(0, 4))
     with pytest.raises(TypeError, match="Module"):
         calibrate_(torch.relu, torch.randn(8, 4))
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda w: w * torch.ones(32, 32).tril(),
+        lambda w: torch.ones_like(w).tril() * w,
+        lambda w: w * (torch.arange(32) < 20),
+        lambda w: w * (w.abs() > w.abs().median()),
+        lambda w: w.masked_fill(torch.eye(32).bool(), 0),
+        lambda w: torch.where(torch.eye(32).bool(), 0, w),
+        lambda w: F.pad(w[:, :20], (0, 12)),
+        torch.abs,
+    ],
+)
+def test_a_weight_that_is_masked_as_the_model_runs_is_calibrated(masked):
+    model = Net(lambda m, x: F.linear(x, masked(m.fc.weight)), fc=nn.Linear(32, 32))
+    x = torch.randn(64, 32)
+    calibrate_(model, x)
+    assert model(x).var().item() == pytest.approx(1, abs=2e-3)
+
+
+def test_a_signal_of_a_parameters_shape_is_not_taken_for_a_mask():
+    model = Net(
+        lambda m, x: (x * m.gain) @ m.weight,
+        gain=nn.Parameter(torch.ones(64, 32)),
+        weight=nn.Parameter(torch.randn(32, 8)),
+    )
+    changed = calibrate_(model, torch.randn(64, 32)).changed
+    assert [change.name for change in changed] == ["weight"]

@@ -15,14 +15,14 @@ from torch import Tensor, nn, strided
 from initlab.guards import tensors_in
 from initlab.snapshots import memory
 
-# Linear in the first argument. Any other tensor gives only a shape, a type or a mask.
+# Proportional to the first argument. Any other tensor is a shape, a type or a mask.
 _LINEAR = {
     *("T", "mT", "t", "transpose", "permute", "movedim", "swapaxes", "flip"),
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("getitem", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
     *("expand", "expand_as", "repeat", "clone", "detach", "data", "neg"),
-    *("tril", "triu", "dropout"),
+    *("tril", "triu", "dropout", "masked_fill", "pad", "abs"),
 }
 _BILINEAR = {"mul", "matmul", "mm", "bmm", "einsum", "kron", "outer"}
 
@@ -67,8 +67,11 @@ class Origins:
         if operation in _LINEAR:
             operands = operands[:1]
         found = [self.of(t) or (None if t.dim() else Origin()) for t in operands]
+        picks = operation in ("mul", "where") and len(operands) == 2
+        picks = picks and all(tensor.layout == strided for tensor in operands)
+        masked = _under_mask(operands, found, result) if picks else ()
         origins = [origin for origin in found if origin is not None]
-        own = len(origins) == len(found) and any(map(self.of, operands))
+        own = (masked or len(origins) == len(found)) and any(map(self.of, operands))
         for tensor in tensors_in(result):
             if isinstance(tensor, nn.Parameter):
                 continue
@@ -76,9 +79,20 @@ class Origins:
                 self._known.pop(id(tensor), None)  # An in-place operation.
                 continue
             parameters = {id(p): p for origin in origins for p in origin.parameters}
-            handles = _handles(operation, operands, origins, tensor)
+            handles = masked or _handles(operation, operands, origins, tensor)
             origin = Origin(tuple(parameters.values()), handles)
             self._known[id(tensor)] = (weakref.ref(tensor), origin)
+
+
+def _under_mask(
+    operands: list[Tensor], origins: list[Origin | None], result: Tensor
+) -> tuple[Tensor, ...]:
+    """Return a matrix's handles, if the other operand only picks entries of it."""
+    for matrix, origin, mask in zip(operands, origins, operands[::-1], strict=True):
+        handles = origin.handles if origin and matrix.shape == result.shape else ()
+        if handles and matrix.dim() > 1 and ((mask == 0) | (mask == 1)).all():
+            return handles
+    return ()
 
 
 def _handles(
