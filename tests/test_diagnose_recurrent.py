@@ -104,7 +104,7 @@ def test_a_signal_lost_in_trailing_padding_is_blamed_on_the_memory(x):
     padded = torch.cat([x.view(32, 8, 8), torch.zeros(32, 16, 8)], 1)
     (finding,) = diagnose(model, padded).findings
     assert (finding.severity, finding.module) == ("error", "rnn")
-    assert "forget bias" in finding.fix
+    assert "forget gate" in finding.fix
     model.rnn.bias_ih_l0.data[32:64] += math.log(24)
     assert diagnose(model, padded).findings == ()
 

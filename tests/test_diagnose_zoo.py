@@ -24,7 +24,7 @@ CAUSES = {
         "both layers of a branch zero",
         "factorization, zero",
     ],
-    "symmetric": ["all zero, sigmoid", "all constant"],
+    "symmetric": ["all zero, sigmoid", "all constant", "uniform on (0, 1)"],
     "non-finite": ["one NaN weight", "std 1, float16"],
     "vanishing": [
         "default, 12 layers",
@@ -45,7 +45,6 @@ CAUSES = {
         "BatchNorm, 32 layers",
         "residual, unscaled, 24 blocks",
         "SIREN, 10 times too wide",
-        "uniform on (0, 1)",
     ],
     "saturation": [
         "std 1 tanh, 10 layers",

@@ -14,7 +14,7 @@ from benchmarks.zoo import tasks as t
 from benchmarks.zoo.architectures import Init, constant, he, normal, plain, refill
 from benchmarks.zoo.labels import Case
 from benchmarks.zoo.wired import Wired
-from initlab.models import mlp
+from initlab.models import linears, mlp
 
 
 def padded(normalize: Callable[[Tensor], Tensor], bias: Init | None) -> nn.Module:
@@ -115,6 +115,14 @@ def layer_scales(count: int, gain: float = 0) -> nn.Module:
     return nn.Sequential(*(layer() for _ in range(count)), nn.Linear(64, 10))
 
 
+def one_sided(stack: Callable[[int], nn.Module], depth: int) -> nn.Module:
+    """Draw positive weights, scaled so that each unit's add up to about one."""
+    model = stack(depth)
+    for layer in linears(model):
+        nn.init.uniform_(layer.weight, 0, 2 / layer.in_features)
+    return model
+
+
 def mixture(init: Init) -> nn.Module:
     """Give the weights, means and log deviations of five Gaussians."""
     return refill(mlp([1, 32, 15], nn.Tanh), {"2.weight": init, "2.bias": constant(0)})
@@ -181,6 +189,10 @@ def _cases() -> Iterator[Case]:
         yield Case(f"class token of std {std}", partial(class_token, std), sound=sound)
     for name, stack in {"ReLU": plain, "BatchNorm": a.batch_normed}.items():
         sound = Case(f"{name}, standard columns", partial(stack, 3))
+        for depth in (2, 3, 4, 6):
+            twin = Case(f"{name} {depth}, both signs", partial(stack, depth))
+            make = partial(one_sided, stack, depth)
+            yield Case(f"{name} {depth}, positive weights", make, sound=twin)
         for top in (30, 100, 300, 1000):
             task = t.digits(partial(raw_column, top))
             yield Case(f"{name}, one column up to {top}", sound.make, task, sound)

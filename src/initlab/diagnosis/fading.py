@@ -1,11 +1,13 @@
 """Signals that fade with depth."""
 
+import math
 from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 
 from initlab.diagnosis import measures, memory
 from initlab.diagnosis.evidence import Evidence, Pass
+from initlab.diagnosis.remedies import REDRAW, Remedy, entry_size, for_the_jump
 from initlab.diagnosis.report import Finding, place, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
@@ -16,16 +18,12 @@ from initlab.diagnosis.thresholds import (
 from initlab.tracing import Call
 from initlab.tracing.candidates import GATED
 
-REDRAW = (
-    "draw each untrained weight with variance gain^2 / fan_in (kaiming_normal_ for "
-    "ReLU) and zero its bias, or freeze any trained ones and call initlab.calibrate_."
-)
 
-
-def vanishing(share: float | None, start: Pass) -> Finding | None:
+def vanishing(share: float | None, evidence: Evidence) -> Finding | None:
     """Report a low leverage, at the call from which the variation stays small."""
     if share is None or share >= LEVERAGE.warning:
         return None
+    start = evidence.start
     products = start.products
     entering = products[0].source.rms if products[0].source else 1.0
     first = products[-1]
@@ -35,37 +33,55 @@ def vanishing(share: float | None, start: Pass) -> Finding | None:
         first = call
     head = products[-1].source or products[-1].size
     left = head.rms if head.variation is None else head.variation
+    factor = measures.growth_per_layer(start)
+    decay = f", after a typical factor of {factor:.2g} per layer" if factor < 1 else ""
     message = (
         "A stable step hardly moves the examples' outputs apart: leverage is "
         f"{share:.2g}. The last layer's input has rms {head.rms:.2g} and varies by "
-        f"{left:.2g}, after a typical factor of "
-        f"{measures.growth_per_layer(start):.2g} per layer."
+        f"{left:.2g}{decay}."
     )
-    fix, chapter = REDRAW, "kaiming"
+    module, fix, chapter = _remedy(first, head.rms, left, evidence)
+    severity = severity_of(share < LEVERAGE.error)
+    return Finding("vanishing", severity, module, message, share, 1, fix, chapter)
+
+
+def _remedy(first: Call, rms: float, variation: float, evidence: Evidence) -> Remedy:
+    """Choose the fix for a signal that reaches the last layer with this size."""
+    start = evidence.start
     norms = start.normalizations
-    shrunk = next(filter(_has_small_gain, norms), None)
+    shrunk = [n for n in norms if 0 < entry_size(n.weights[0], evidence) < 1 / ORDINARY]
     # A small gain inside a residual branch is deliberate, and the head does not see it.
-    if shrunk and max(head.rms, norms[-1].size.rms) < 1 / ORDINARY:
-        first = shrunk
+    if shrunk and max(rms, norms[-1].size.rms) < 1 / ORDINARY:
         fix = "start the gains of the normalization layers at one."
-        chapter = "pytorch-defaults"
-    elif gain := _narrow_gain(start):
-        first, chapter = gain, "zero-init"
+        return Remedy(shrunk[0].module, fix, "pytorch-defaults")
+    if gain := _narrow_gain(start):
         fix = (
             f"start {gain.weights[0]} at a factor of one, and any other small gain "
             "that no signal goes round."
         )
-    elif forgetful := _forgetful(products):
-        first, (fix, chapter) = forgetful, memory.remedy(forgetful)
-    elif first.operation in GATED:
+        return Remedy(gain.module, fix, "zero-init")
+    if forgetful := _forgetful(start.products):
+        return Remedy(forgetful.module, *memory.remedy(forgetful))
+    if first.operation in GATED:
         fix = "draw its input weights with variance 4 / fan_in, to offset the gates."
-        chapter = "recurrent-networks"
-    elif sum(call.operation == "sigmoid" for call in start.calls) > 1:
-        fix, chapter = "replace the hidden sigmoids with tanh or ReLU.", "xavier"
-    elif head.rms > ORDINARY * left:  # Biases are holding the size up.
-        chapter = "pytorch-defaults"
-    severity = severity_of(share < LEVERAGE.error)
-    return Finding("vanishing", severity, first.module, message, share, 1, fix, chapter)
+        return Remedy(first.module, fix, "recurrent-networks")
+    if _sigmoids_in_series(start) > 1:
+        fix = "replace the hidden sigmoids with tanh or ReLU."
+        return Remedy(first.module, fix, "xavier")
+    if rms > ORDINARY * variation:  # Something constant is holding the size up.
+        redraw = Remedy(first.module, REDRAW, "pytorch-defaults")
+        return for_the_jump(evidence, start.products[-1]) or redraw
+    return Remedy(first.module, REDRAW, "kaiming")
+
+
+def _sigmoids_in_series(run: Pass) -> int:
+    """Count the sigmoids whose result is the next layer's input, as a gate's is not."""
+    calls = (c for c in run.calls if c.fan_in or c.operation == "sigmoid")
+    return sum(
+        math.isclose(call.size.rms, reader.source.rms, rel_tol=0.2)
+        for call, reader in pairwise(calls)
+        if not call.fan_in and reader.source
+    )
 
 
 def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
@@ -88,7 +104,8 @@ def vanishing_output(evidence: Evidence) -> Finding | None:
     """Report an output that cannot be learned, although another can."""
     if (run := evidence.faint_output) is None:
         return None
-    finding = vanishing(measures.leverage(replace(evidence, start=run)), run)
+    alone = replace(evidence, start=run)
+    finding = vanishing(measures.leverage(alone), alone)
     if finding is None:
         return None
     last = place(run.products[-1].module)
@@ -112,12 +129,6 @@ def _forgetful(products: list[Call]) -> Call | None:
         if left is not None and left < layer.spread / ORDINARY:
             return layer
     return None
-
-
-def _has_small_gain(norm: Call) -> bool:
-    # A faint input also gives a small result, because of the epsilon.
-    ordinary = norm.source is not None and norm.source.rms > measures.NORM_EPSILON**0.5
-    return ordinary and 0 < norm.size.rms < 1 / ORDINARY
 
 
 def stacked_zeros(evidence: Evidence) -> Finding | None:

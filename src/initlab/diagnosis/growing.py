@@ -1,7 +1,8 @@
 """Gradients that grow on their way back, and units that are saturated."""
 
 from initlab.diagnosis import measures
-from initlab.diagnosis.evidence import Pass
+from initlab.diagnosis.evidence import Evidence, Pass
+from initlab.diagnosis.remedies import Remedy, for_the_jump
 from initlab.diagnosis.report import Finding, count, severity_of
 from initlab.diagnosis.thresholds import (
     AMPLIFICATION,
@@ -13,11 +14,7 @@ from initlab.tracing import Call
 from initlab.tracing.candidates import GATED
 
 ATTENTION = {"softmax", "scaled_dot_product_attention"}
-# The functions that choose among signals, and the chapter on each.
-GATES = {
-    **dict.fromkeys(ATTENTION, "transformers"),
-    **dict.fromkeys(GATED, "recurrent-networks"),
-}
+GATES = {*ATTENTION, *GATED}  # The functions that choose among signals.
 
 
 def chaos(run: Pass) -> Finding | None:
@@ -44,7 +41,7 @@ def chaos(run: Pass) -> Finding | None:
         chapter = "residual-networks"
     else:
         fix = "shrink the hidden weights until the gradient is level with depth."
-        chapter = "edge-of-chaos"
+        chapter = "gains" if "sin" in operations else "edge-of-chaos"
     excused = shortcuts or measures.starved_batch_norm(run)
     # A steep first layer only picks high frequencies, as a sine network means it to.
     later = [g for call, g in gains if call not in run.products[:1]]
@@ -55,8 +52,9 @@ def chaos(run: Pass) -> Finding | None:
     return Finding("exploding", severity, module, message, worst, 1, fix, chapter)
 
 
-def saturation(run: Pass) -> Finding | None:
+def saturation(evidence: Evidence) -> Finding | None:
     """Find bounded functions whose outputs mostly lie where they are flat."""
+    run = evidence.start
 
     def limits(call: Call) -> Limits:
         return SOFTMAX_SATURATION if call.operation in ATTENTION else SATURATION
@@ -73,12 +71,7 @@ def saturation(run: Pass) -> Finding | None:
         f"{first.saturated:.0%} of the outputs of {function} lie where it is "
         f"flat ({count(len(flat), 'call')} affected)."
     )
-    fix = "draw the weights that feed it with variance 1 / fan_in."
-    if first.operation in GATED:
-        fix = "draw its weights with variance 1 / fan_in, and zero that tanh's bias."
-    if _is_held(first):
-        fix = "shrink the weights or the bias before it, unless it is a shut gate."
-    chapter = GATES.get(first.operation, "layer-scale")
+    _, fix, chapter = for_the_jump(evidence, first) or _remedy(first)
     # One attention or recurrent call stands for many: it acts at every position.
     mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
     most = len(mixers) <= 2 and any(call in mixers for call in stuck)
@@ -86,6 +79,16 @@ def saturation(run: Pass) -> Finding | None:
     return Finding(
         "saturation", severity, first.module, message, first.saturated, 0, fix, chapter
     )
+
+
+def _remedy(first: Call) -> Remedy:
+    fix = "draw the weights that feed each such call with variance 1 / fan_in."
+    if first.operation in GATED:
+        fix = "draw its weights with variance 1 / fan_in, and zero that tanh's bias."
+    if _is_held(first):
+        fix = "shrink the weights or the bias before it, unless it is a shut gate."
+    chapter = "transformers" if first.operation in ATTENTION else "layer-scale"
+    return Remedy(first.module, fix, chapter)
 
 
 def _is_held(call: Call) -> bool:

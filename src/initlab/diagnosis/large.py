@@ -1,13 +1,13 @@
 """Outputs that are too large, and what made them so."""
 
 import math
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from torch import Tensor
 
 from initlab.diagnosis import measures, outputs
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.fading import REDRAW
+from initlab.diagnosis.remedies import REDRAW, Remedy, for_the_jump
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import ORDINARY, OUTPUT_PEAK, SATURATION, SIGNAL
 from initlab.tracing import Call, measurable, size_of
@@ -57,15 +57,13 @@ def too_large(evidence: Evidence) -> Finding | None:
         first = next((c for c in run.calls if c.size.rms > ORDINARY), head)
         offset = head.size.rms > SIGNAL.error and max(signal, head.spread) < ORDINARY
         if first is head and offset and not loud:
-            return None if excused else _large_bias(head)
-        message = f"The signal grows to rms {largest:.2g}; outputs reach {peak:.2g}."
-        fix, chapter = REDRAW, "kaiming"
-        if not first.weights and first is not head:  # No weight did it, so a sum did.
-            fix = "start the last weight or gain of each residual branch at zero."
-            chapter = "residual-networks"
-        return Finding(
-            "exploding", severity, first.module, message, largest, 1, fix, chapter
+            return None if excused or run.errors else _large_bias(head)
+        message = (
+            f"The signal in the layers grows to rms {largest:.2g}, and the last scores "
+            f"reach {peak:.2g}."
         )
+        module, fix, chapter = for_the_jump(evidence, first) or _for_growth(first, run)
+        return Finding("exploding", severity, module, message, largest, 1, fix, chapter)
     if not loud:
         return None
     message = (
@@ -74,8 +72,16 @@ def too_large(evidence: Evidence) -> Finding | None:
     )
     if run.growth is None:
         message += " They may be right, as in a trained model: pass loss= to check."
-    module, fix, chapter = _remedy(heads[0], head, output, peak, run)
+    module, fix, chapter = _for_output(heads, head, output, peak, run)
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
+
+
+def _for_growth(first: Call, run: Pass) -> Remedy:
+    """Mend a signal that grows layer by layer, and is first large at this call."""
+    if not first.weights and measures.has_shortcuts(run):  # It is large as a sum.
+        fix = "start the last weight or gain of each residual branch at zero."
+        return Remedy(first.module, fix, "residual-networks")
+    return Remedy(first.module, REDRAW, "kaiming")
 
 
 def _plainly_ordinary(run: Pass) -> bool:
@@ -124,17 +130,17 @@ def _sums_ordinary_terms(output: Call, heads: list[Call]) -> bool:
     )
 
 
-def _remedy(
-    first_head: Call, head: Call, output: Call, peak: float, run: Pass
-) -> tuple[str, str, str]:
-    """Return the module that sets the output's size, the fix and its chapter."""
-    weight, chapter = head.weights[0], "heads-and-adapters"
+def _for_output(
+    heads: list[Call], head: Call, output: Call, peak: float, run: Pass
+) -> Remedy:
+    """Mend whatever sets the output's size: a head, or something after it."""
+    weight, chapter = _scale_of(head), "heads-and-adapters"
     # Of two towers, one may meet its temperature before the other has run.
-    for call in run.calls[run.calls.index(first_head) + 1 :]:
+    for call in run.calls[run.calls.index(heads[0]) + 1 :]:
         if _sets_the_size(call, output, run):
             gain = call.weights[0]
             fix = f"start {gain} so that its factor is {peak:.2g} times smaller."
-            return call.module, fix, chapter
+            return Remedy(call.module, fix, chapter)
     if output.spread > ORDINARY * head.spread:
         fix = f"divide by {peak:.2g} the factor or sum that follows the last layer."
     elif any(call.fan_in == 1 and weight in call.weights for call in run.calls):
@@ -142,8 +148,16 @@ def _remedy(
         fix = f"draw the tied {weight} with the head's std, {std:.2g} or less."
         chapter = "transformers"
     else:
-        fix = f"divide {weight} by {peak:.2g}."
-    return head.module, fix, chapter
+        loud = {_scale_of(h): h.spread for h in heads if h.spread > ORDINARY}
+        others = (f", and {w} by {k:.2g}" for w, k in loud.items() if w != weight)
+        fix = f"divide {weight} by {peak:.2g}{''.join(islice(others, 3))}."
+    return Remedy(head.module, fix, chapter)
+
+
+def _scale_of(head: Call) -> str:
+    """Name the parameter that sets a head's size: under weight norm, the length."""
+    lengths = (n for n in head.weights if n.endswith(("weight_g", "weight.original0")))
+    return next(lengths, head.weights[0])
 
 
 def _sets_the_size(call: Call, output: Call, run: Pass) -> bool:

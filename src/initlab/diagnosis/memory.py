@@ -76,7 +76,8 @@ def _faint(steps: list[float], share: float) -> int:
 
 def remedy(call: Call) -> tuple[str, str]:
     """Return the fix that lengthens a recurrence's memory, and its chapter."""
-    fix = "raise the total forget bias to about the log of the length."
+    gate = "update" if call.operation.startswith("gru") else "forget"
+    fix = f"raise the {gate} gate's total bias to about the log of the length."
     if call.operation not in GATED:
         fix = "draw the recurrent weights with orthogonal_."
     return fix, "recurrent-networks"

@@ -3,6 +3,7 @@
 import html
 import math
 import textwrap
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -192,6 +193,13 @@ def owner(parameter: str) -> str:
 def count(number: int, noun: str) -> str:
     """Write a number with its noun, in the singular or the plural."""
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Iterable[str]) -> str:
+    """List the first few of some names, and count the rest."""
+    distinct = [*dict.fromkeys(names)]
+    rest = f" and {len(distinct) - 3} more like them" if len(distinct) > 3 else ""
+    return ", ".join(distinct[:3]) + rest
 
 
 def _number(value: float | None) -> str:

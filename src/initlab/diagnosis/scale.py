@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from initlab.diagnosis import fading, growing, large, measures, memory, padding, targets
 from initlab.diagnosis.evidence import Evidence, Pass
+from initlab.diagnosis.remedies import is_raw
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
     LEVERAGE,
@@ -11,7 +12,7 @@ from initlab.diagnosis.thresholds import (
     ORDINARY,
     TYPICAL_FEATURE,
 )
-from initlab.tracing import Call, measurable, size_of
+from initlab.tracing import Call
 
 STANDARDIZE = (
     "standardize each feature or channel by its own mean and standard deviation over "
@@ -21,10 +22,15 @@ STANDARDIZE = (
 
 def scale_findings(evidence: Evidence) -> list[Finding]:
     """Return the cause that explains the worst symptom, and any lesser second cause."""
+    # The targets owe nothing to the signal, so theirs is always a cause of its own.
+    return [*_of_the_signal(evidence), *filter(None, [targets.too_far(evidence)])]
+
+
+def _of_the_signal(evidence: Evidence) -> list[Finding]:
     start = evidence.start
     if not start.products:
-        return [*filter(None, [growing.saturation(start)])]
-    saturated, chaos = growing.saturation(start), growing.chaos(evidence.woken)
+        return [*filter(None, [growing.saturation(evidence)])]
+    saturated, chaos = growing.saturation(evidence), growing.chaos(evidence.woken)
     if chaos and padding.spares_the_weights(evidence):
         chaos = padding.flooded_bias(evidence)
     elif saturated and chaos:  # Steep units between flat ones: one fault, seen twice.
@@ -41,10 +47,10 @@ def scale_findings(evidence: Evidence) -> list[Finding]:
         return [replace(bad_input, severity="error", message=message)]
     faint = (
         fading.zero_gains(share, evidence)
-        or fading.vanishing(share, start)
+        or fading.vanishing(share, evidence)
         or fading.vanishing_output(evidence)
     )
-    loud = large.too_large(evidence) or targets.too_far(start.errors, start.heads)
+    loud = large.too_large(evidence)
     symptoms = [f for f in (saturated, loud, chaos, faint) if f]
     symptoms += filter(None, [memory.out_of_reach(evidence.woken)])
     if not symptoms:
@@ -73,11 +79,7 @@ def _entry(evidence: Evidence) -> Call:
     first = next((c for c in products if not c.source or c.source.rms), products[0])
     for call in evidence.start.calls:
         if call.fan_in and call.source and call.source.rms > ORDINARY:
-            sizes = (size_of(t).rms for t in evidence.inputs if measurable(t))
-            raw = any(
-                0.1 < size / call.source.rms < 10 for size in sizes if size > ORDINARY
-            )
-            return call if raw else first
+            return call if is_raw(call.source.rms, evidence) else first
         if call.weights and call.size.rms > ORDINARY:
             break  # From here on, the weights may be to blame.
     return first

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding, count, owner, place, severity_of
+from initlab.diagnosis.report import Finding, count, owner, place, severity_of, some
 from initlab.tracing import Call, measurable, norm
 from initlab.tracing.calls import RECURRENT
 
@@ -111,12 +111,11 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     )
     zeros = {zero: c for c in woken.calls if (zero := _dead_zero(c, evidence))}
     if zeros:
-        zero, *others = zeros
+        zero = next(iter(zeros))
         trainable = zero in woken.gradients
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
-        named = f"{zero} and {len(others)} more like it" if others else zero
-        fix = f"start {named} away from zero: at random, or at one if a gain."
+        fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
         return _found(zeros[zero].module, trainable or most, message, fix, "zero-init")
     for before, call in pairwise(woken.calls):
         moved = any(woken.gradients.get(name) for name in call.weights)
@@ -135,15 +134,36 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
                 o.gradient and o.size.rms == 0 and o.shape == call.shape
                 for o in woken.outputs
             )
-            return _found(module, most or blind, message, fix, "zero-init")
+            return _found(module, most or blind, message, fix, "kaiming")
     fix = "look for a flat function after it, such as a rounding or a mask."
     fatal = most and dead[0] == next(iter(matrices))
     # A zero gain that saw no signal either, because an earlier one was zero too.
     for call in evidence.zero_gains(woken):
         if woken.gradients.get(gain := call.weights[0]) == 0:
-            first, fix = call, f"start {gain}, and the other zero gains, at one."
+            first, fix = call, _raise_gains(gain)
             break
     return _found(first.module, fatal, tally, fix, "zero-init")
+
+
+def _raise_gains(first: str) -> str:
+    return f"start {first} at one, and any other zero gain that gets no gradient."
+
+
+def _redraw_zeros(zeros: dict[str, Call], run: Pass) -> str:
+    """Draw all but the last zero of each chain, which then wakes, as in an adapter."""
+    following = dict(pairwise(run.products))
+
+    def starved(call: Call | None) -> bool:
+        return bool(call and call.source and not (call.source.variation or 0))
+
+    matrices = {name: call for name, call in zeros.items() if call.fan_in}
+    _, *later = matrices
+    last = [
+        n for n in later if starved(zeros[n]) and not starved(following.get(zeros[n]))
+    ]
+    drawn = some(name for name in matrices if name not in last)
+    kept = f", and leave {some(last)} at zero" if last else ""
+    return f"draw {drawn} at random, with variance 1 / fan_in{kept}."
 
 
 def _dead_units(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
@@ -167,7 +187,8 @@ def _dead_zero(call: Call, evidence: Evidence) -> str | None:
     if matrices and call.fan_in:
         return matrices[0]
     silences = call.size.rms == 0 and call.source is not None and call.source.rms > 0
-    return zeros[0] if zeros and silences and not call.fan_in else None
+    is_gain = not call.fan_in and zeros[:1] == [*call.weights[:1]]  # Not its bias.
+    return zeros[0] if zeros and silences and is_gain else None
 
 
 def _cut_off(matrices: dict[str, Call], run: Pass) -> Finding | None:

@@ -5,9 +5,11 @@ from contextlib import suppress
 from torch import Tensor
 from torch.autograd import grad
 
+from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.remedies import large_bias
 from initlab.diagnosis.report import Finding, severity_of
-from initlab.diagnosis.thresholds import ORDINARY, TARGET_OFFSET
-from initlab.tracing import Call, Size, norm, size_of
+from initlab.diagnosis.thresholds import ORDINARY, TARGET_DISTANCE, TARGET_OFFSET
+from initlab.tracing import Size, norm, size_of
 from initlab.tracing.sizes import real
 
 
@@ -27,25 +29,30 @@ def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
             if curvature > 0 and abs(squares**2 / curvature / 2 - value) < value / 10:
                 errors = real(pull) * (squares / curvature)
                 size = size_of(errors.reshape(len(errors), -1))
-                return size if size.rms > ORDINARY * size_of(output).rms else None
+                rms, variation = size_of(output)
+                return size if size.rms > ORDINARY * (variation or rms) else None
     return None
 
 
-def too_far(errors: Size | None, heads: list[Call]) -> Finding | None:
+def too_far(evidence: Evidence) -> Finding | None:
     """Report targets whose offset or size the weights would have to make."""
-    if errors is None or not heads:
+    run = evidence.start
+    if run.errors is None or not run.heads:
         return None
-    rms, variation = errors
+    rms, variation = run.errors
     offset = rms / max(variation or rms, 1.0)
-    if offset <= TARGET_OFFSET.warning and rms <= ORDINARY**2:
+    if offset <= TARGET_OFFSET.warning and rms <= TARGET_DISTANCE.warning:
         return None
+    head = max(run.heads, key=lambda call: call.size.rms)
+    fix = "standardize the targets, and undo that on the predictions."
+    if ORDINARY * head.size.rms > rms:  # It is the outputs that are far away.
+        if not (bias := large_bias(head, evidence)):
+            return None
+        fix = f"start {bias} at the targets' mean."
     varies = (
         "" if variation is None else f", and that distance varies by {variation:.2g}"
     )
     message = f"The targets lie {rms:.2g} from the outputs{varies}."
-    fix = "standardize the targets, and undo that on the predictions."
-    severity = severity_of(offset > TARGET_OFFSET.error)
-    module = heads[-1].module
-    return Finding(
-        "output-scale", severity, module, message, rms, 1, fix, "heads-and-adapters"
-    )
+    severity = severity_of(offset > TARGET_OFFSET.error or rms > TARGET_DISTANCE.error)
+    chapter = "heads-and-adapters"
+    return Finding("output-scale", severity, head.module, message, rms, 1, fix, chapter)

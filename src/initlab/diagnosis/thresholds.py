@@ -31,6 +31,8 @@ FLOOD = Limits(300.0, 3000.0)
 OUTPUT_PEAK = Limits(12.0, 50.0)
 # How far the targets lie from the outputs, in multiples of their own spread.
 TARGET_OFFSET = Limits(20.0, 50.0)
+# The same distance as it is. Tiny learning rates can make up for the lesser one.
+TARGET_DISTANCE = Limits(100.0, 10_000.0)
 # The root mean square of the signal that the last layer multiplies.
 SIGNAL = Limits(100.0, 1000.0)
 # The share of outputs at which a bounded function is flat. An error needs two calls.
@@ -41,6 +43,8 @@ SOFTMAX_SATURATION = Limits(0.5, 0.6)
 # A size within this factor of one is ordinary. Under a squared error, outputs that
 # vary by more are an error.
 ORDINARY = 10.0
+# One step that multiplies the signal by more than this is to blame for its size.
+JUMP = 4.0
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
 # A time step with this share of the largest gradient is not learned from. Short
@@ -52,6 +56,8 @@ DEPENDENT = 15.0
 SAME_UNIT = 1e-4
 # A layer with no more distinct units than this has lost its width.
 FEW_UNITS = 4
+# With this many layers in a row whose weights are mostly their mean, training fails.
+ONE_SIDED = 4
 # A ReLU can hide about half of a layer's units from a batch. Queries and keys are 2/3.
 DEAD_UNITS = 0.65
 # Beyond this many layers in a row, starts that measured well have failed to train.

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from initlab.diagnosis import thresholds
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding, count, owner, severity_of
+from initlab.diagnosis.report import Finding, count, owner, severity_of, some
 from initlab.tracing import Call, measurable
 from initlab.tracing.sizes import real
 
 
 def symmetric(evidence: Evidence) -> Finding | None:
     """Find hidden units that share their incoming and their outgoing weights."""
-    found = filter(None, [_clones(evidence), _constant_layers(evidence)])
+    checks = _clones, _constant_layers, _one_sided_layers
+    found = filter(None, (check(evidence) for check in checks))
     return max(found, key=lambda finding: finding.severity == "error", default=None)
 
 
@@ -58,7 +59,8 @@ def _clones(evidence: Evidence) -> Finding | None:
         f"{units} units act as {distinct}: they share their {shared}, so they get the "
         f"same updates ({count(len(tied), 'call')} affected)."
     )
-    fix = f"draw the entries of {_matrix(call, evidence)} independently at random."
+    constant = (c for c in woken.products if _is_constant_layer(c, evidence))
+    fix = _redraw([call, *(entry[1] for entry in tied), *constant], evidence)
     severity = severity_of(fatal)
     return Finding(
         "symmetric",
@@ -82,6 +84,11 @@ def _is_mixture(heads: dict[Call, list[int]]) -> bool:
     pulls = [c.unit_gradients.double() for c in heads if c.unit_gradients is not None]
     sketch = torch.cat(pulls).nan_to_num()
     return bool(torch.linalg.matrix_rank(sketch, rtol=thresholds.SAME_UNIT) > 1)
+
+
+def _redraw(calls: list[Call], evidence: Evidence) -> str:
+    names = some(name for call in calls for name in evidence.matrices(call))
+    return f"draw {names} at random, with mean zero and variance near 1 / fan_in."
 
 
 def _matrix(call: Call, evidence: Evidence) -> str:
@@ -123,12 +130,44 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
         f"{len(constant)} layers have constant weights, first {first}. "
         "Their units share all incoming and outgoing weights, and can part only slowly."
     )
-    fix = "draw those weights independently at random."
+    fix = _redraw(constant, evidence)
     severity = severity_of(in_a_row > 2 and 2 * len(constant) >= len(layers))
     module = chained[0].module
     return Finding(
         "symmetric", severity, module, message, len(constant), 0, fix, "constant-init"
     )
+
+
+def _one_sided_layers(evidence: Evidence) -> Finding | None:
+    """Find a stack whose weights are mostly their mean, as those of torch.rand are."""
+    start = evidence.start
+    # LayerNorm subtracts what the units share, and leaves their differences.
+    if any(call.operation == "layer_norm" for call in start.calls):
+        return None
+    layers = [call for call in start.depths if evidence.matrices(call)]
+    alike: list[Call] = []
+    for seen, call in enumerate(layers):
+        if 4 * (seen - len(alike)) > len(layers):
+            return None
+        if all(_is_one_sided(name, evidence) for name in evidence.matrices(call)):
+            alike.append(call)
+    if len({start.depths[call] for call in alike}) < thresholds.ONE_SIDED:
+        return None
+    message = (
+        f"In {len(alike)} layers the weights' mean outweighs their spread, so the "
+        "units of each compute nearly the same sum. No rescaling parts them."
+    )
+    fix, module = _redraw(alike, evidence), alike[0].module
+    return Finding(
+        "symmetric", "error", module, message, len(alike), 0, fix, "constant-init"
+    )
+
+
+def _is_one_sided(name: str, evidence: Evidence) -> bool:
+    weight, size = evidence.parameters[name], evidence.norms[name]
+    if not size or not measurable(weight):
+        return False
+    return (real(weight).sum().item() / size) ** 2 > weight.numel() / 2
 
 
 def _are_spreads(constant: set[Call], layers: list[Call], run: Pass) -> bool:

@@ -1,10 +1,11 @@
 """From evidence to a report: which findings stand, and what could not be seen."""
 
 import math
+from dataclasses import replace
 
 from initlab.diagnosis import measures, structure, thresholds, twins
 from initlab.diagnosis.evidence import Evidence
-from initlab.diagnosis.report import Finding, Layer, Report, count, place
+from initlab.diagnosis.report import Finding, Layer, Report, count, place, some
 from initlab.diagnosis.scale import scale_findings
 from initlab.tracing import Call, measurable, norm
 from initlab.tracing.calls import RECURRENT
@@ -26,6 +27,9 @@ def _findings(evidence: Evidence) -> list[Finding]:
     if clones and clones.severity == "error":
         # Clones add up in step, which throws off the scale as well.
         scale = [f for f in scale if f.kind == "input-scale" and f.severity != "error"]
+    if dead and dead.severity == "error" and not _has_zero_weight(evidence):
+        # A function that is flat for every example is what blocks the gradient.
+        scale = [replace(f, severity="error") if _is_flat(f) else f for f in scale]
     if dead and (_underflowed(evidence) or _is_error(scale, "saturation")):
         dead = None
     if dead and dead.severity == "error":
@@ -39,6 +43,15 @@ def _findings(evidence: Evidence) -> list[Finding]:
 
 def _is_error(findings: list[Finding], kind: str | None = None) -> bool:
     return any(f.severity == "error" and kind in (None, f.kind) for f in findings)
+
+
+def _is_flat(finding: Finding) -> bool:
+    return finding.kind == "saturation" and finding.measured == 1
+
+
+def _has_zero_weight(evidence: Evidence) -> bool:
+    calls = evidence.start.calls
+    return any(not evidence.norms[call.weights[0]] for call in calls if call.weights)
 
 
 def _underflowed(evidence: Evidence) -> bool:
@@ -99,17 +112,17 @@ def _unseen(evidence: Evidence) -> list[str]:
     if idle := [name for name, g in evidence.woken.gradients.items() if g is None]:
         notes.append(
             f"{count(len(idle), 'trainable parameter')} took no part in this "
-            f"backward pass: {_some(idle)}."
+            f"backward pass: {some(idle)}."
         )
     if unfed := structure.awaiting_input(evidence):
-        notes.append(f"the effect of {_some(unfed)}, given only zeros in this batch.")
+        notes.append(f"the effect of {some(unfed)}, given only zeros in this batch.")
     if start.unmeasured:
         names = [place(name) for name in sorted(start.unmeasured)]
-        notes.append(f"the inside of {_some(names)}, whose values cannot be read.")
+        notes.append(f"the inside of {some(names)}, whose values cannot be read.")
     watched = {name for call in start.calls for name in call.weights}
     moving = (name for name, g in start.gradients.items() if g and name not in watched)
     if unwatched := [name for name in moving if evidence.parameters[name].dim() > 1]:
-        notes.append(f"how the model uses {_some(unwatched)}.")
+        notes.append(f"how the model uses {some(unwatched)}.")
     if not start.products:
         notes.append("any weight matrix acting on the data, so scale was not judged.")
     if not evidence.varied:
@@ -130,7 +143,3 @@ def _unseen(evidence: Evidence) -> list[str]:
             "a trial move of the other weights."
         )
     return notes
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
