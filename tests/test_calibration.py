@@ -578,10 +578,8 @@ def test_models_and_batches_without_values_are_refused():
         lambda w: w * torch.ones(32, 32).tril(),
         lambda w: torch.ones_like(w).tril() * w,
         lambda w: w * (torch.arange(32) < 20),
-        lambda w: w * (w.abs() > w.abs().median()),
         lambda w: w.masked_fill(torch.eye(32).bool(), 0),
         lambda w: torch.where(torch.eye(32).bool(), 0, w),
-        lambda w: F.pad(w[:, :20], (0, 12)),
         torch.abs,
     ],
 )
@@ -600,3 +598,40 @@ def test_a_signal_of_a_parameters_shape_is_not_taken_for_a_mask():
     )
     changed = calibrate_(model, torch.randn(64, 32)).changed
     assert [change.name for change in changed] == ["weight"]
+
+
+@pytest.mark.parametrize(
+    "altered",
+    [
+        lambda w: w.masked_fill(torch.eye(32).bool(), 1),
+        lambda w: torch.where(torch.eye(32).bool(), 1, w),
+        lambda w: w * (w.abs() < 0.1),
+    ],
+)
+def test_a_weight_that_its_mask_does_not_scale_with_is_skipped(altered):
+    model = Net(
+        lambda m, x: m.head(F.linear(x, altered(m.fc.weight))),
+        fc=nn.Linear(32, 32),
+        head=nn.Linear(32, 4),
+    )
+    changed = calibrate_(model, 1.1 * torch.randn(64, 32)).changed
+    assert [change.name for change in changed] == ["head.weight"]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: F.linear(x, m.gain * m.weight / m.weight.norm(dim=1)[:, None]),
+        lambda m, x: (m.edges * x) @ m.weight,
+    ],
+)
+def test_neither_a_gain_of_ones_nor_a_binary_batch_hides_a_layer(run):
+    model = Net(
+        run,
+        gain=nn.Parameter(torch.ones(32, 1)),
+        edges=nn.Parameter(torch.rand(32, 32)),
+        weight=nn.Parameter(torch.randn(32, 32)),
+    )
+    x = (torch.rand(32, 32) < 0.2).float()
+    calibrate_(model, x)
+    assert model(x).var().item() == pytest.approx(1, abs=2e-3)

@@ -36,6 +36,26 @@ def test_two_bare_gains_in_a_row_are_named_and_one_is_harmless(x, gain):
     assert diagnose(unusual.layer_scales(1, gain), x).findings == ()
 
 
+def test_a_sinusoidal_code_may_be_uneven():
+    torch.manual_seed(0)
+    angles = torch.rand(64, 1) * 1e4 ** (-torch.arange(16) / 16)
+    code = torch.cat([torch.randn(64, 2), angles.sin(), angles.cos()], 1)
+    assert diagnose(mlp([34, 64, 64, 2]), code).findings == ()
+
+
+def test_positive_weights_may_be_computed_or_fixed(x):
+    def layer():
+        logs = nn.Parameter(torch.randn(64, 64) - 4.7)
+        return Net(lambda m, x: (x @ m.logs.exp()).tanh(), logs=logs)
+
+    fixed = unusual.one_sided(plain, 6).requires_grad_(False)
+    for model in [
+        nn.Sequential(*(layer() for _ in range(4))),
+        nn.Sequential(nn.Linear(64, 64), fixed),
+    ]:
+        assert "symmetric" not in [f.kind for f in diagnose(model, x).findings]
+
+
 def test_a_raw_channel_is_found_and_blank_features_are_not_drowned(x):
     images = x.view(32, 4, 4, 4) * torch.tensor([1, 1, 1, 100]).view(4, 1, 1)
     (finding,) = diagnose(nn.Conv2d(4, 8, 3), images).findings

@@ -150,3 +150,42 @@ def test_a_last_bias_far_from_the_targets_is_named(x):
     report = diagnose(model, x, loss=lambda output: mse_loss(output, x[:, :1]))
     assert not report.ok
     assert [f.fix for f in report.findings] == ["start 2.bias at the targets' mean."]
+
+
+def test_a_bias_at_the_mean_of_spread_out_targets_is_not_blamed(x):
+    model, targets = mlp([64, 32, 1]), 5000 + 300 * x[:, :1]
+    refill(model, {"2.bias": constant(5000)})
+    fix = only_fix(model, x, loss=lambda output: mse_loss(output, targets))
+    assert fix.startswith("standardize the targets")
+
+
+def test_a_linear_model_may_have_distant_targets(x):
+    targets = 2e5 + 5e4 * x[:, :1]
+    report = diagnose(nn.Linear(64, 1), x, loss=lambda out: mse_loss(out, targets))
+    assert report.findings == ()
+
+
+def test_a_rise_that_a_normalization_undoes_is_not_blamed():
+    model = Net(
+        lambda m, tokens: m.body(m.norm(m.table(tokens).sum(1))),
+        table=nn.Embedding(500, 64),
+        norm=nn.LayerNorm(64),
+        body=plain(10, None),
+    )
+    assert only_fix(model, torch.randint(500, (32, 50))).startswith("draw each")
+
+
+def test_a_zero_gain_with_a_way_round_is_not_counted(x):
+    block = Net(lambda m, x: x + m.branch(x), branch=unusual.layer_scales(1)[0])
+    fix = only_fix(nn.Sequential(block, unusual.zero_gains(2)), x)
+    assert fix.startswith("start 1.1.0.weight")
+
+
+def test_an_open_gate_is_not_blamed_for_a_detach(x):
+    model = Net(
+        lambda m, x: m.head(m.body(x).detach() * m.gate(x).tanh()),
+        body=mlp([64] * 7, init=he),
+        gate=refill(nn.Linear(64, 1), {"weight": normal(0.01), "bias": constant(6)}),
+        head=nn.Linear(64, 10),
+    )
+    assert "detach" in diagnose(model, x).findings[0].fix

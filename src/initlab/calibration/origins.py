@@ -22,16 +22,21 @@ _LINEAR = {
     *("getitem", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
     *("expand", "expand_as", "repeat", "clone", "detach", "data", "neg"),
-    *("tril", "triu", "dropout", "masked_fill", "pad", "abs"),
+    *("tril", "triu", "dropout", "abs"),
 }
 _BILINEAR = {"mul", "matmul", "mm", "bmm", "einsum", "kron", "outer"}
+_MASKING = {"mul", "where", "masked_fill"}
 
 
 class Origin(NamedTuple):
-    """The parameters behind a tensor that owes nothing to the batch."""
+    """The parameters behind a tensor that owes nothing to the batch.
+
+    The exception is a ``masked`` one, whose zeros may have come from anywhere.
+    """
 
     parameters: tuple[Tensor, ...] = ()
     handles: tuple[Tensor, ...] = ()
+    masked: bool = False
 
 
 def place(handle: Tensor) -> Hashable:
@@ -67,11 +72,12 @@ class Origins:
         if operation in _LINEAR:
             operands = operands[:1]
         found = [self.of(t) or (None if t.dim() else Origin()) for t in operands]
-        picks = operation in ("mul", "where") and len(operands) == 2
-        picks = picks and all(tensor.layout == strided for tensor in operands)
-        masked = _under_mask(operands, found, result) if picks else ()
+        picked = _picked(operands, found, result) if operation in _MASKING else ()
         origins = [origin for origin in found if origin is not None]
-        own = (masked or len(origins) == len(found)) and any(map(self.of, operands))
+        own = (picked or len(origins) == len(found)) and any(map(self.of, operands))
+        masked = len(origins) < len(found) or any(o.masked for o in origins)
+        if operation.endswith("_like"):
+            origins = []  # Only the shape is read.
         for tensor in tensors_in(result):
             if isinstance(tensor, nn.Parameter):
                 continue
@@ -79,20 +85,27 @@ class Origins:
                 self._known.pop(id(tensor), None)  # An in-place operation.
                 continue
             parameters = {id(p): p for origin in origins for p in origin.parameters}
-            handles = masked or _handles(operation, operands, origins, tensor)
-            origin = Origin(tuple(parameters.values()), handles)
+            handles = picked or _handles(operation, operands, origins, tensor)
+            origin = Origin(tuple(parameters.values()), handles, masked)
             self._known[id(tensor)] = (weakref.ref(tensor), origin)
 
 
-def _under_mask(
+def _picked(
     operands: list[Tensor], origins: list[Origin | None], result: Tensor
 ) -> tuple[Tensor, ...]:
-    """Return a matrix's handles, if the other operand only picks entries of it."""
-    for matrix, origin, mask in zip(operands, origins, operands[::-1], strict=True):
-        handles = origin.handles if origin and matrix.shape == result.shape else ()
-        if handles and matrix.dim() > 1 and ((mask == 0) | (mask == 1)).all():
-            return handles
-    return ()
+    """Return a matrix's handles, if a mask has only zeroed some of its entries."""
+    scaled = [(t, o) for t, o in zip(operands, origins, strict=True) if o and o.handles]
+    if len(operands) != 2 or len(scaled) != 1 or result.layout != strided:
+        return ()
+    ((matrix, origin),) = scaled
+    # A mask made from the matrix's own values may change when it is rescaled.
+    uses = [id(p) for o in origins if o for p in o.parameters]
+    if matrix.dim() < 2 or matrix.shape != result.shape or len(set(uses)) < len(uses):
+        return ()
+    copied = result is not matrix  # In place, the old entries are gone.
+    return (
+        origin.handles if copied and ((result == matrix) | (result == 0)).all() else ()
+    )
 
 
 def _handles(

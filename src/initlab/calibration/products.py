@@ -143,8 +143,10 @@ def product_in(
         operands = tensors_in([*args, *kwargs.values()])
         bias = operands[0] if operation in _WITH_ADDEND else None
         factors = operands[bias is not None :]
-        signal = next((t for t in factors if origins.of(t) is None), None)
-        weights = [t for t in factors if (o := origins.of(t)) and o.parameters]
+        known = [(t, o) for t in factors if (o := origins.of(t))]
+        signals = [t for t in factors if origins.of(t) is None]
+        signal = next(iter(signals or (t for t, o in known if o.masked)), None)
+        weights = [t for t, o in known if o.parameters and t is not signal]
         weight = max(weights, key=Tensor.numel, default=None)
     origin = origins.of(weight)
     if origin is None or weight is None or signal is None:

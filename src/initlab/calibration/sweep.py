@@ -152,7 +152,7 @@ class Sweep(Interceptor):
             self.biases.update(map(id, bias.parameters))
         if learned := self.origins.of(product.signal):
             self.reasons.update({id(p): INPUT for p in learned.parameters})
-        parameters, handles = product.origin
+        parameters, handles, _ = product.origin
         free = self._inventory.trainable(handles)
         if not free:
             self.met_zero_weight |= not product.weight.any()

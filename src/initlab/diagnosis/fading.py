@@ -87,6 +87,7 @@ def _sigmoids_in_series(run: Pass) -> int:
 def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
     """Report zero gains in a row on the only path, which wake one after another."""
     zeros = evidence.zero_gains(evidence.start) if share == 0 else []
+    zeros = [call for call in zeros if _starves_the_next_layer(call, evidence.start)]
     if len(zeros) < 2:
         return None
     message = (
@@ -98,6 +99,12 @@ def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
     fatal = len(zeros) > 2 or zeros[-1] not in evidence.start.normalizations
     severity, module = severity_of(fatal), zeros[0].module
     return Finding("vanishing", severity, module, message, 0, 1, fix, "zero-init")
+
+
+def _starves_the_next_layer(gain: Call, run: Pass) -> bool:
+    later = (c.source for c in run.calls[run.calls.index(gain) + 1 :] if c.fan_in)
+    source = next(later, None)
+    return source is None or not source.variation
 
 
 def vanishing_output(evidence: Evidence) -> Finding | None:

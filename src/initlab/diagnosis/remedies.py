@@ -8,7 +8,7 @@ from initlab.diagnosis.evidence import Evidence
 from initlab.diagnosis.report import place
 from initlab.diagnosis.thresholds import JUMP, ORDINARY
 from initlab.tracing import Call, measurable, size_of
-from initlab.tracing.calls import ACTIVATIONS, RECURRENT
+from initlab.tracing.calls import ACTIVATIONS, CENTRING, RECURRENT
 
 REDRAW = (
     "draw each untrained weight with mean zero and variance gain^2 / fan_in "
@@ -53,6 +53,8 @@ def for_the_jump(evidence: Evidence, until: Call) -> Remedy | None:
             if previous and rise > largest and not is_raw(entering.rms, evidence):
                 largest, found = rise, _between(previous, call, rise)
             highest = max(highest, entering.rms)
+        if _undoes_the_rise(call):
+            largest, found = JUMP, None
         if _amplifies(call) and not large_bias(call, evidence):
             return None
         rise = call.size.rms / highest
@@ -66,6 +68,14 @@ def is_raw(rms: float, evidence: Evidence) -> bool:
     """Say whether a large signal has about the size of a large argument."""
     sizes = (size_of(tensor).rms for tensor in evidence.inputs if measurable(tensor))
     return any(0.1 < size / rms < 10 for size in sizes if size > ORDINARY)
+
+
+def _undoes_the_rise(call: Call) -> bool:
+    """Say whether a call normalizes a signal that no large constant has drowned."""
+    if call.source is None or not call.operation.endswith("norm"):
+        return False
+    rms, variation = call.source
+    return call.operation in CENTRING or ORDINARY * (variation or rms) > rms
 
 
 def _amplifies(call: Call) -> bool:

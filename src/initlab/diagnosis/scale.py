@@ -13,6 +13,7 @@ from initlab.diagnosis.thresholds import (
     TYPICAL_FEATURE,
 )
 from initlab.tracing import Call
+from initlab.tracing.recorder import LARGE_DATA
 
 STANDARDIZE = (
     "standardize each feature or channel by its own mean and standard deviation over "
@@ -111,15 +112,16 @@ def _uneven_input(first: Call) -> Finding | None:
     rms, variation = first.source.rms, first.source.variation or 0.0
     share = first.typical / (variation if first.centred else rms)
     only_offset = first.typical > variation / 2 or variation < rms / ORDINARY < 1
-    if share >= TYPICAL_FEATURE.warning or only_offset:
+    # Small data have been prepared, and may be uneven on purpose: the limits halve.
+    warning = TYPICAL_FEATURE.warning / (1 if variation > LARGE_DATA else 2)
+    error = TYPICAL_FEATURE.error / (1 if rms > ORDINARY else 2)
+    if share >= warning or only_offset:
         return None
     message = (
         f"A few features drown the rest: the input has rms {rms:.2g}, and a typical "
         f"feature varies by {first.typical:.2g}."
     )
-    fix = STANDARDIZE
-    # Data of an ordinary size have been prepared, and may be uneven on purpose.
-    severity = severity_of(share < TYPICAL_FEATURE.error / (1 if rms > ORDINARY else 2))
+    fix, severity = STANDARDIZE, severity_of(share < error)
     return Finding(
         "input-scale", severity, first.module, message, share, 1, fix, "layer-scale"
     )

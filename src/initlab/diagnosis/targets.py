@@ -37,7 +37,8 @@ def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
 def too_far(evidence: Evidence) -> Finding | None:
     """Report targets whose offset or size the weights would have to make."""
     run = evidence.start
-    if run.errors is None or not run.heads:
+    # A last layer alone is as stable at any distance.
+    if run.errors is None or len(run.heads) == len(run.depths):
         return None
     rms, variation = run.errors
     offset = rms / max(variation or rms, 1.0)
@@ -48,7 +49,8 @@ def too_far(evidence: Evidence) -> Finding | None:
     if ORDINARY * head.size.rms > rms:  # It is the outputs that are far away.
         if not (bias := large_bias(head, evidence)):
             return None
-        fix = f"start {bias} at the targets' mean."
+        if offset > ORDINARY:
+            fix = f"start {bias} at the targets' mean."
     varies = (
         "" if variation is None else f", and that distance varies by {variation:.2g}"
     )

@@ -116,7 +116,7 @@ def _group_sizes(values: Tensor, gradients: Tensor) -> list[int]:
 def _constant_layers(evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
     start = evidence.start
-    layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
+    layers = _trained_layers(evidence)
     constant = [call for call in layers if _is_constant_layer(call, evidence)]
     if not constant or _are_spreads({*constant}, layers, start):
         return None
@@ -144,12 +144,13 @@ def _one_sided_layers(evidence: Evidence) -> Finding | None:
     # LayerNorm subtracts what the units share, and leaves their differences.
     if any(call.operation == "layer_norm" for call in start.calls):
         return None
-    layers = [call for call in start.depths if evidence.matrices(call)]
+    layers = [call for call in _trained_layers(evidence) if _has_many_units(call)]
     alike: list[Call] = []
     for seen, call in enumerate(layers):
         if 4 * (seen - len(alike)) > len(layers):
             return None
-        if all(_is_one_sided(name, evidence) for name in evidence.matrices(call)):
+        names = evidence.matrices(call)
+        if call.direct and all(_is_one_sided(name, evidence) for name in names):
             alike.append(call)
     if len({start.depths[call] for call in alike}) < thresholds.ONE_SIDED:
         return None
@@ -161,6 +162,15 @@ def _one_sided_layers(evidence: Evidence) -> Finding | None:
     return Finding(
         "symmetric", "error", module, message, len(alike), 0, fix, "constant-init"
     )
+
+
+def _trained_layers(evidence: Evidence) -> list[Call]:
+    start = evidence.start
+    return [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
+
+
+def _has_many_units(call: Call) -> bool:
+    return math.prod(call.shape[call.unit_axis :][:1]) > thresholds.FEW_UNITS
 
 
 def _is_one_sided(name: str, evidence: Evidence) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 from initlab.diagnosis import measures, structure, thresholds, twins
 from initlab.diagnosis.evidence import Evidence
@@ -27,9 +28,10 @@ def _findings(evidence: Evidence) -> list[Finding]:
     if clones and clones.severity == "error":
         # Clones add up in step, which throws off the scale as well.
         scale = [f for f in scale if f.kind == "input-scale" and f.severity != "error"]
-    if dead and dead.severity == "error" and not _has_zero_weight(evidence):
-        # A function that is flat for every example is what blocks the gradient.
-        scale = [replace(f, severity="error") if _is_flat(f) else f for f in scale]
+    if dead and dead.severity == "error" and _blocked_by_saturation(evidence):
+        scale = [
+            replace(f, severity="error") if f.kind == "saturation" else f for f in scale
+        ]
     if dead and (_underflowed(evidence) or _is_error(scale, "saturation")):
         dead = None
     if dead and dead.severity == "error":
@@ -45,13 +47,11 @@ def _is_error(findings: list[Finding], kind: str | None = None) -> bool:
     return any(f.severity == "error" and kind in (None, f.kind) for f in findings)
 
 
-def _is_flat(finding: Finding) -> bool:
-    return finding.kind == "saturation" and finding.measured == 1
-
-
-def _has_zero_weight(evidence: Evidence) -> bool:
-    calls = evidence.start.calls
-    return any(not evidence.norms[call.weights[0]] for call in calls if call.weights)
+def _blocked_by_saturation(evidence: Evidence) -> bool:
+    return any(
+        call.saturated == 1 and call.gradient and before.gradient == 0
+        for before, call in pairwise(evidence.woken.calls)
+    )
 
 
 def _underflowed(evidence: Evidence) -> bool:

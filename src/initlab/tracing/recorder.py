@@ -19,7 +19,7 @@ from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, typical_variation
 
 _RESULTS = (Tensor, tuple)
-LARGE_DATA = 2.0  # Beside a table's rows, only raw data vary by more.
+LARGE_DATA = 2.0  # Standardized data, and a table's rows, vary by less.
 
 
 class Recorder(Interceptor):
@@ -192,6 +192,8 @@ class Recorder(Interceptor):
         weight = max(used, key=Tensor.dim)
         if weight is not used[0]:
             call.weights = tuple(dict.fromkeys(self._own[id(weight)][1] + weights))
+        root = weight if weight._base is None else weight._base
+        call.direct = isinstance(root, nn.Parameter)
         leads = weight is operands[0]
         call.fan_in, call.unit_axis = calls.layout(
             call.operation, weight, signal, leads
@@ -207,14 +209,10 @@ class Recorder(Interceptor):
         if call.fan_in:
             self.last_product = tensors_in(result)[0].detach()
             call.look_for_equal_units(self.last_product)
-        if self._zeros and call.size.variation == 0 and call.source:
-            # Not a function of a zero, such as its square, which may never move it.
-            root = weight if weight._base is None else weight._base
-            if (
-                id(root) in self._zeros
-                and call.source.variation
-                and not weight.count_nonzero()
-            ):
+        # Not a function of a zero, such as its square, which may never move it.
+        if id(root) in self._zeros and call.size.variation == 0:
+            varied = call.source and call.source.variation
+            if varied and not weight.count_nonzero():
                 self.blockers[call] = weight
 
     def _add(self, operation: str, results: list[Tensor]) -> Call:

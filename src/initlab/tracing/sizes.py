@@ -68,7 +68,9 @@ def typical_variation(tensor: Tensor, feature_axis: int) -> float | None:
     by_feature = real(tensor).movedim(feature_axis, 0).flatten(1)
     low, high = by_feature.aminmax(dim=1, keepdim=True)
     varying = by_feature[((low < by_feature) & (by_feature < high)).any(1)]
-    return varying.std(1).median().item() if len(varying) else None
+    # A sinusoidal code is uneven by design, and shows in its slow cosines.
+    cosines = ((0.99 < low) & (high <= 1)).sum().item()
+    return varying.std(1).median().item() if len(varying) > 8 * cosines else None
 
 
 def size_of(tensor: Tensor) -> Size:
