@@ -141,6 +141,8 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
 def _one_sided_layers(evidence: Evidence) -> Finding | None:
     """Find a stack whose weights are mostly their mean, as those of torch.rand are."""
     start = evidence.start
+    if len(start.depths) < thresholds.ONE_SIDED:
+        return None
     # LayerNorm subtracts what the units share, and leaves their differences.
     if any(call.operation == "layer_norm" for call in start.calls):
         return None

@@ -47,7 +47,7 @@ class Call:
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
-        typical: That signal's median variation by feature, if it is raw data.
+        typical: That signal's median variation by feature, if it is uneven raw data.
         saturated: The share of a bounded function's outputs where it is flat.
         centred: Whether a normalization then removed each unit's mean.
         gradient: The norm of the gradient at the result, if any arrived.

@@ -202,8 +202,8 @@ class Recorder(Interceptor):
         if call.fan_in > 1 and entering and entering.rms:
             self._data_entered = True
             floor = 0 if self.last_product is None else LARGE_DATA
-            if (entering.variation or 0) > floor:
-                call.typical = typical_variation(signal, call.unit_axis)
+            if (whole := entering.variation or 0) > floor:
+                call.typical = typical_variation(signal, call.unit_axis, whole)
         if call.fan_in and call.source is None:
             call.look_for_fixed_rows(signal)
         if call.fan_in:

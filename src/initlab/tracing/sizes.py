@@ -63,9 +63,15 @@ def _norm(values: Tensor) -> float:
     return largest * float(torch.linalg.vector_norm(values / largest))
 
 
-def typical_variation(tensor: Tensor, feature_axis: int) -> float | None:
-    """Return the median deviation of the features that take more than two values."""
+def typical_variation(tensor: Tensor, feature_axis: int, whole: float) -> float | None:
+    """Return the median deviation of the features that take more than two values.
+
+    It is None if most features vary about as much as the ``whole`` signal does.
+    """
     by_feature = real(tensor).movedim(feature_axis, 0).flatten(1)
+    centred = by_feature - by_feature.mean(1, keepdim=True)  # Quicker than var.
+    if centred.square_().mean(1).median().item() > whole * whole / 4:
+        return None
     low, high = by_feature.aminmax(dim=1, keepdim=True)
     varying = by_feature[((low < by_feature) & (by_feature < high)).any(1)]
     # A sinusoidal code is uneven by design, and shows in its slow cosines.
