@@ -32,7 +32,7 @@ def entry_size(name: str, evidence: Evidence) -> float:
 
 def large_bias(call: Call, evidence: Evidence) -> str | None:
     """Name a product's bias, if it supplies most of the result."""
-    biases = (n for n in call.weights[1:] if "bias" in n.rpartition(".")[2])
+    biases = (n for n in call.weights[1:] if evidence.parameters[n].dim() == 1)
     large = (n for n in biases if entry_size(n, evidence) > call.size.rms / 2)
     return next(large, None) if call.fan_in else None
 
