@@ -10,11 +10,10 @@ from torch.nn.functional import mse_loss
 from torch.nn.utils import parametrizations
 
 from benchmarks.zoo import unusual
-from benchmarks.zoo.architectures import adapted, constant, normal, plain, refill
+from benchmarks.zoo.architectures import adapted, constant, he, normal, plain, refill
 from initlab import calibrate_, diagnose
 from initlab.models import mlp
 
-he = nn.init.kaiming_normal_
 pytestmark = pytest.mark.usefixtures("x")  # It seeds the draws.
 
 

@@ -102,10 +102,9 @@ def _picked(
     uses = [id(p) for o in origins if o for p in o.parameters]
     if matrix.dim() < 2 or matrix.shape != result.shape or len(set(uses)) < len(uses):
         return ()
-    copied = result is not matrix  # In place, the old entries are gone.
-    return (
-        origin.handles if copied and ((result == matrix) | (result == 0)).all() else ()
-    )
+    if result is matrix:  # In place, the old entries are gone.
+        return ()
+    return origin.handles if ((result == matrix) | (result == 0)).all() else ()
 
 
 def _handles(

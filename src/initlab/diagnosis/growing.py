@@ -2,7 +2,7 @@
 
 from initlab.diagnosis import measures
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import Remedy, for_the_jump
+from initlab.diagnosis.remedies import ORTHOGONAL, Remedy, for_the_jump
 from initlab.diagnosis.report import Finding, count, severity_of
 from initlab.diagnosis.thresholds import (
     AMPLIFICATION,
@@ -34,8 +34,7 @@ def chaos(run: Pass) -> Finding | None:
     )
     operations = [call.operation for call in run.calls]
     if steep[-1].steps:
-        fix = "draw the recurrent weights with orthogonal_, at gain 1."
-        chapter = "recurrent-networks"
+        fix, chapter = ORTHOGONAL, "recurrent-networks"
     elif operations.count("batch_norm") > 1:
         fix = "use residual blocks, and start each block's last gain at zero."
         chapter = "residual-networks"

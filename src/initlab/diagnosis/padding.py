@@ -4,10 +4,9 @@ A normalization divides such a row by its epsilon. The weights before it never f
 that gradient, since their input there is zero. A bias that starts at zero does.
 """
 
-import math
-
 from initlab.diagnosis import measures
 from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.remedies import entry_size
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import AMPLIFICATION, FLOOD, ORDINARY
 from initlab.tracing import Call
@@ -28,10 +27,7 @@ def _felt(call: Call, evidence: Evidence) -> float:
     matrices = evidence.matrices(call)
     if not matrices or not all(gradients.get(n) and norms[n] for n in matrices):
         return measures.sensitivity(call)
-    return max(
-        (gradients[n] or 0.0) * norms[n] / math.sqrt(evidence.parameters[n].numel())
-        for n in matrices
-    )
+    return max((gradients[n] or 0.0) * entry_size(n, evidence) for n in matrices)
 
 
 def flooded_bias(evidence: Evidence) -> Finding | None:

@@ -15,6 +15,7 @@ REDRAW = (
     "(kaiming_normal_ for ReLU), and zero its bias; keep any deliberate zeros. If the "
     "gain is unknown, then freeze what is trained and call initlab.calibrate_."
 )
+ORTHOGONAL = "draw the recurrent weights with orthogonal_, at gain 1."
 
 
 class Remedy(NamedTuple):
@@ -99,8 +100,7 @@ def _between(before: Call, after: Call, rise: float) -> Remedy:
 
 def _within(call: Call, evidence: Evidence) -> Remedy | None:
     if call.operation in RECURRENT:
-        fix = "draw the recurrent weights with orthogonal_, at gain 1."
-        return Remedy(call.module, fix, "recurrent-networks")
+        return Remedy(call.module, ORTHOGONAL, "recurrent-networks")
     if bias := large_bias(call, evidence):
         fix = f"start {bias}, and any other large hidden bias, at zero."
         return Remedy(call.module, fix, "pytorch-defaults")

@@ -154,7 +154,7 @@ def _redraw_zeros(zeros: dict[str, Call], run: Pass) -> str:
     following = dict(pairwise(run.products))
 
     def starved(call: Call | None) -> bool:
-        return bool(call and call.source and not (call.source.variation or 0))
+        return bool(call and call.source and not call.source.variation)
 
     matrices = {name: call for name, call in zeros.items() if call.fan_in}
     _, *later = matrices
@@ -187,8 +187,8 @@ def _dead_zero(call: Call, evidence: Evidence) -> str | None:
     if matrices and call.fan_in:
         return matrices[0]
     silences = call.size.rms == 0 and call.source is not None and call.source.rms > 0
-    is_gain = not call.fan_in and zeros[:1] == [*call.weights[:1]]  # Not its bias.
-    return zeros[0] if zeros and silences and is_gain else None
+    is_gain = zeros and not call.fan_in and zeros[0] == call.weights[0]  # Not its bias.
+    return zeros[0] if is_gain and silences else None
 
 
 def _cut_off(matrices: dict[str, Call], run: Pass) -> Finding | None:

@@ -17,8 +17,10 @@ from initlab.tracing.sizes import real
 
 def symmetric(evidence: Evidence) -> Finding | None:
     """Find hidden units that share their incoming and their outgoing weights."""
-    checks = _clones, _constant_layers, _one_sided_layers
-    found = filter(None, (check(evidence) for check in checks))
+    start = evidence.start
+    layers = [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
+    alike = _constant_layers(layers, evidence), _one_sided_layers(layers, evidence)
+    found = filter(None, [_clones(evidence), *alike])
     return max(found, key=lambda finding: finding.severity == "error", default=None)
 
 
@@ -113,10 +115,9 @@ def _group_sizes(values: Tensor, gradients: Tensor) -> list[int]:
     return counts
 
 
-def _constant_layers(evidence: Evidence) -> Finding | None:
+def _constant_layers(layers: list[Call], evidence: Evidence) -> Finding | None:
     """Find constant matrices in a row, whose units only biases or dropout can part."""
     start = evidence.start
-    layers = _trained_layers(evidence)
     constant = [call for call in layers if _is_constant_layer(call, evidence)]
     if not constant or _are_spreads({*constant}, layers, start):
         return None
@@ -138,15 +139,15 @@ def _constant_layers(evidence: Evidence) -> Finding | None:
     )
 
 
-def _one_sided_layers(evidence: Evidence) -> Finding | None:
+def _one_sided_layers(trained: list[Call], evidence: Evidence) -> Finding | None:
     """Find a stack whose weights are mostly their mean, as those of torch.rand are."""
     start = evidence.start
-    if len(start.depths) < thresholds.ONE_SIDED:
+    if len(trained) < thresholds.ONE_SIDED:
         return None
     # LayerNorm subtracts what the units share, and leaves their differences.
     if any(call.operation == "layer_norm" for call in start.calls):
         return None
-    layers = [call for call in _trained_layers(evidence) if _has_many_units(call)]
+    layers = [call for call in trained if _has_many_units(call)]
     alike: list[Call] = []
     for seen, call in enumerate(layers):
         if 4 * (seen - len(alike)) > len(layers):
@@ -164,11 +165,6 @@ def _one_sided_layers(evidence: Evidence) -> Finding | None:
     return Finding(
         "symmetric", "error", module, message, len(alike), 0, fix, "constant-init"
     )
-
-
-def _trained_layers(evidence: Evidence) -> list[Call]:
-    start = evidence.start
-    return [c for c in start.depths if start.gradients.keys() & evidence.matrices(c)]
 
 
 def _has_many_units(call: Call) -> bool:
