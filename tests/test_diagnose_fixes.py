@@ -132,6 +132,14 @@ def test_calibration_does_not_hide_weights_of_one_sign(x, depth, expected):
     assert summary(diagnose(model, x)) == expected
 
 
+@pytest.mark.parametrize("mended", [(0, 1), (4, 5), (0, 5)])
+def test_two_sound_layers_in_six_are_enough_wherever_they_lie(x, mended):
+    model = unusual.one_sided(plain, 6)
+    for place in mended:
+        nn.init.kaiming_normal_(model[2 * place].weight)
+    assert ("error", "symmetric") not in summary(diagnose(model, x))
+
+
 def test_a_function_that_is_flat_for_every_example_is_one_cause(x):
     model = refill(mlp([64, 32, 1]).append(nn.Sigmoid()), {"2.bias": constant(30)})
     assert summary(diagnose(model, x)) == [("error", "saturation")]

@@ -149,12 +149,12 @@ def _one_sided_layers(trained: list[Call], evidence: Evidence) -> Finding | None
         return None
     layers = [call for call in trained if _has_many_units(call)]
     alike: list[Call] = []
-    for seen, call in enumerate(layers):
-        if 4 * (seen - len(alike)) > len(layers):
-            return None
+    for seen, call in enumerate(layers, 1):
         names = evidence.matrices(call)
         if call.direct and all(_is_one_sided(name, evidence) for name in names):
             alike.append(call)
+        if 4 * (seen - len(alike)) > len(layers):
+            return None
     if len({start.depths[call] for call in alike}) < thresholds.ONE_SIDED:
         return None
     message = (
