@@ -362,7 +362,7 @@ def test_weights_with_a_fixed_scale_are_reported(wrap):
     wrap(model[0])
     before = state(model)
     (skip,) = calibrate_(model, x).skipped
-    assert skip.name.startswith("0.") and "not proportional" in skip.reason
+    assert skip.name.startswith("0.") and "spectral norm" in skip.reason
     assert moved(model, before) == {"2.weight"}
     assert variances(model, x)["2"] == pytest.approx([1], abs=2e-3)
 
@@ -573,7 +573,7 @@ def test_models_and_batches_without_values_are_refused():
 
 
 @pytest.mark.parametrize(
-    "masked",
+    "altered",
     [
         lambda w: w * torch.ones(32, 32).tril(),
         lambda w: torch.ones_like(w).tril() * w,
@@ -581,12 +581,18 @@ def test_models_and_batches_without_values_are_refused():
         lambda w: w.masked_fill(torch.eye(32).bool(), 0),
         lambda w: torch.where(torch.eye(32).bool(), 0, w),
         torch.abs,
+        lambda w: w[torch.arange(32).roll(1)],
+        lambda w: w[torch.arange(8)],
+        lambda w: w.index_select(0, torch.arange(8)),
+        lambda w: F.pad(w, (0, 0, 2, 2)),
+        lambda w: torch.cat([w.rot90(turns) for turns in range(4)]),
+        lambda w: w - w.mean(1, keepdim=True),
     ],
 )
-def test_a_weight_that_is_masked_as_the_model_runs_is_calibrated(masked):
-    model = Net(lambda m, x: F.linear(x, masked(m.fc.weight)), fc=nn.Linear(32, 32))
+def test_a_weight_that_is_masked_or_rearranged_in_forward_is_calibrated(altered):
+    model = Net(lambda m, x: F.linear(x, altered(m.fc.weight)), fc=nn.Linear(32, 32))
     x = torch.randn(64, 32)
-    calibrate_(model, x)
+    assert calibrate_(model, x).passes == 2
     assert model(x).var().item() == pytest.approx(1, abs=2e-3)
 
 
@@ -606,6 +612,7 @@ def test_a_signal_of_a_parameters_shape_is_not_taken_for_a_mask():
         lambda w: w.masked_fill(torch.eye(32).bool(), 1),
         lambda w: torch.where(torch.eye(32).bool(), 1, w),
         lambda w: w * (w.abs() < 0.1),
+        lambda w: torch.cat([w[:16], w[16:].exp()]),
     ],
 )
 def test_a_weight_that_its_mask_does_not_scale_with_is_skipped(altered):

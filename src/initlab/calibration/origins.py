@@ -22,8 +22,11 @@ _LINEAR = {
     *("getitem", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
     *("expand", "expand_as", "repeat", "clone", "detach", "data", "neg"),
-    *("tril", "triu", "dropout", "abs"),
+    *("tril", "triu", "dropout", "abs", "pad", "roll", "rot90", "interpolate"),
+    *("index_select", "gather", "repeat_interleave", "tile", "sum", "mean"),
 }
+# Proportional to whatever all their operands are proportional to.
+_JOINING = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "block_diag"}
 _BILINEAR = {"mul", "matmul", "mm", "bmm", "einsum", "kron", "outer"}
 _MASKING = {"mul", "where", "masked_fill"}
 
@@ -86,8 +89,11 @@ class Origins:
                 continue
             parameters = {id(p): p for origin in origins for p in origin.parameters}
             handles = picked or _handles(operation, operands, origins, tensor)
-            origin = Origin(tuple(parameters.values()), handles, masked)
-            self._known[id(tensor)] = (weakref.ref(tensor), origin)
+            self.note(tensor, Origin(tuple(parameters.values()), handles, masked))
+
+    def note(self, tensor: Tensor, origin: Origin) -> None:
+        """Give a tensor an origin."""
+        self._known[id(tensor)] = (weakref.ref(tensor), origin)
 
 
 def _picked(
@@ -114,9 +120,9 @@ def _handles(
         return tuple(_narrowed(handle, result) for handle in origins[0].handles)
     if operation == "weight_norm":
         return origins[1].handles
-    if operation in ("add", "sub") and len(operands) == 2:
-        first, second = (origin.handles for origin in origins)
-        return tuple(h for h in first if any(h is other for other in second))
+    if operation in _JOINING or (operation in ("add", "sub") and len(operands) == 2):
+        shared = set.intersection(*({*map(id, origin.handles)} for origin in origins))
+        return tuple(h for h in origins[0].handles if id(h) in shared)
     factors = origins if operation in _BILINEAR else []
     if operation in ("div", "truediv"):
         factors = origins[:1]

@@ -22,7 +22,10 @@ from initlab.tracing.calls import CASTS, DROPOUT, GAINS
 
 ZERO = "it is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
-FIXED = "its layer's weight is not proportional to it, as under spectral norm"
+FIXED = (
+    "its layer's weight was not seen to be proportional to it, as under spectral norm "
+    "or when it is joined to another parameter"
+)
 INDIRECT = "its layer is scaled through another parameter"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
@@ -69,6 +72,13 @@ class _Latest(NamedTuple):
     layer: Layer
     earlier_calls: int
 
+    def forget(self) -> None:
+        """Remove this call from its layer's record."""
+        layer, earlier = self.layer, self.earlier_calls
+        del layer.variances[earlier:], layer.lookups[earlier:]
+        if not earlier:
+            layer.factor = 1.0
+
 
 class Sweep(Interceptor):
     """Intercept each product of a weight and a signal, and return it calibrated.
@@ -103,6 +113,7 @@ class Sweep(Interceptor):
         self._table_factors = inventory.table_factors() if first else {}
         self._compared: set[int] = set()  # Parameters that met a signal in no product.
         self._latest: _Latest | None = None
+        self._rows: _Latest | None = None  # The last indexing of a matrix.
         self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
 
     def intercept(
@@ -113,6 +124,8 @@ class Sweep(Interceptor):
         kwargs: dict[str, Any],
     ) -> Any:
         """Run a torch function; if it is a layer, run it at unit variance."""
+        if operation == "linear" and self._rows and len(args) > 1:
+            args = (args[0], self._as_weight(args[1], self._rows), *args[2:])
         if operation in products.OPERATIONS and (
             product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
@@ -172,7 +185,19 @@ class Sweep(Interceptor):
         result = self._calibrated(layer, product)
         if self._inventory.custom_layers:
             self._latest = _Latest(result, product, layer, earlier_calls)
+        if product.operation == "getitem":
+            self._rows = _Latest(result, product, layer, earlier_calls)
         return result
+
+    def _as_weight(self, weight: Tensor, rows: _Latest) -> Tensor:
+        """Take back a look-up whose rows turn out to be a layer's weight."""
+        if weight is not rows.result:
+            return weight
+        rows.forget()
+        self._rows = None
+        weight = rows.product.output(1)
+        self.origins.note(weight, rows.product.origin)
+        return weight
 
     def _calibrated(self, layer: Layer, product: Product) -> Tensor:
         settled = layer.held or bool(layer.variances)
@@ -278,14 +303,12 @@ class Sweep(Interceptor):
         latest, self._latest = self._latest, None
         if latest is None or latest.result is not output:
             return None
-        _, product, layer, earlier_calls = latest
+        _, product, layer, _ = latest
         own = {id(parameter) for parameter in module.parameters(recurse=False)}
         plain = product.gain == 1 and product.offset is None
         if plain or own.isdisjoint(map(id, product.origin.parameters)):
             return None
-        del layer.variances[earlier_calls:], layer.lookups[earlier_calls:]
-        if not earlier_calls:
-            layer.factor = 1.0
+        latest.forget()
         result: Tensor = unwatched(self._calibrated, layer, product)
         return result
 
