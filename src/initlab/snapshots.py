@@ -108,6 +108,13 @@ class Snapshot(_Contents):
             for device in {tensor.device for tensor in stored if not tensor.is_cpu}
         }
 
+    def reseed(self, seed: int) -> None:
+        """Seed torch on the CPU and the model's devices, which ``restore`` undoes."""
+        torch.default_generator.manual_seed(seed)
+        for device in self._devices:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+
     def hide_gradients(self) -> None:
         """Until the next restore, keep ``.grad`` from a model that calls backward."""
         for tensor, _, _, grad, _ in self._tensors:
@@ -155,12 +162,12 @@ def _rewritten(data: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def preserved(parts: Parts) -> Iterator[None]:
+def preserved(parts: Parts) -> Iterator[Snapshot]:
     """Restore the model and the random generators on leaving, even after an error."""
     snapshot = Snapshot(parts)
     try:
         snapshot.hide_gradients()
-        yield
+        yield snapshot
     finally:
         snapshot.restore()
 

@@ -20,6 +20,7 @@ from initlab.guards import (
     parts_of,
     tensors_in,
 )
+from initlab.parallel import in_one_piece
 from initlab.snapshots import Snapshot, borrowed, memory
 from initlab.tracing.sizes import measurable, norm
 
@@ -72,7 +73,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
             do not settle. After this or any other error the model is exactly as it
             was.
         TypeError: If ``model`` is not a module.
-        ValueError: If the model is lazy or on the meta device, or the batch is empty.
+        ValueError: If the model is lazy, on the meta device, or sharded or replicated
+            over processes, or if the batch is empty.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
@@ -85,15 +87,16 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     parts = parts_of(model)
     check_batch(args, kwargs)
     _check_batch_has_signal(tensors_in((args, kwargs)))
-    snapshot = Snapshot(parts)
-    try:
-        with suppress(GraphNeeded):
-            return _calibrate(parts, (args, kwargs), snapshot, graph=False)
-        snapshot.restore()
-        return _calibrate(parts, (args, kwargs), snapshot, graph=True)
-    except BaseException:
-        snapshot.restore()
-        raise
+    with in_one_piece(parts):
+        snapshot = Snapshot(parts)
+        try:
+            with suppress(GraphNeeded):
+                return _calibrate(parts, (args, kwargs), snapshot, graph=False)
+            snapshot.restore()
+            return _calibrate(parts, (args, kwargs), snapshot, graph=True)
+        except BaseException:
+            snapshot.restore()
+            raise
 
 
 @torch.no_grad()

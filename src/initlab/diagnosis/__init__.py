@@ -11,9 +11,11 @@ from initlab.diagnosis.report import Finding, Layer, Report
 from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
 from initlab.guards import check_batch, collector_paused, parts_of
+from initlab.parallel import in_one_piece
 from initlab.snapshots import preserved
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
+SEED = 0x1A17  # Unusual, so that our draws do not repeat those behind the user's data.
 
 
 @collector_paused()
@@ -47,8 +49,9 @@ def diagnose(
 
     Raises:
         TypeError: If ``model`` is not a module.
-        ValueError: If a parameter is lazy or on the meta device, the batch is empty,
-            the output holds no floating-point tensor, or ``loss`` gives no scalar.
+        ValueError: If a parameter is lazy or on the meta device, the model is sharded
+            or replicated over processes, the batch is empty, the output holds no
+            floating-point tensor, or ``loss`` gives no scalar.
 
     Example:
         >>> report = diagnose(nn.Linear(8, 2), torch.randn(32, 8))
@@ -58,6 +61,12 @@ def diagnose(
     check_batch(args, kwargs)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not {type(loss)}")
-    with torch.inference_mode(False), torch.enable_grad(), preserved(parts):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        in_one_piece(parts),
+        preserved(parts) as snapshot,
+    ):
+        snapshot.reseed(SEED)
         evidence = gather(Probe(parts, (args, kwargs), loss))
     return judge(evidence)

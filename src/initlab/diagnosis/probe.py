@@ -22,7 +22,6 @@ from initlab.tracing import Call, Recorder, measurable, norm
 from initlab.tracing.sizes import MASKED
 
 Loss = Callable[[Any], Tensor]
-SEED = 0x1A17  # Unusual, so that our draws do not repeat those behind the user's data.
 OPENING = 1e-4  # Too small to alter a gradient that has another way round.
 
 
@@ -40,7 +39,6 @@ class Probe:
         self.norms = {name: norm(p) for name, p in parts.parameters.items()}
         if not all(module.training for module in parts.modules.values()):
             parts.modules[""].train()
-        torch.default_generator.manual_seed(SEED)
 
     def gradients(self, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
         """Run an unrecorded pass; return the gradients that are not zero."""
