@@ -90,6 +90,15 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
+def opaque(tensor: Tensor) -> bool:
+    """Say whether a frozen tensor brings its own kernels, as a quantized weight does.
+
+    It may support nothing but its layer's product, so it is neither read nor copied.
+    """
+    own_kernels = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return own_kernels and not tensor.requires_grad
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """List the tensors in tuples, lists, mappings, dataclasses and distributions."""
     if isinstance(value, Tensor):

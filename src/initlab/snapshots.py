@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from initlab.guards import SCALARS, Parts, map_tensors, tensors_in
+from initlab.guards import SCALARS, Parts, map_tensors, opaque, tensors_in
 
 _CONTAINERS = (dict, list, set, deque)
 
 
 def memory(tensor: Tensor) -> int:
     """Identify the storage that a tensor shares with its views and its ties."""
-    dense = tensor.layout == torch.strided
+    dense = tensor.layout == torch.strided and not opaque(tensor)
     return tensor.untyped_storage().data_ptr() if dense else id(tensor)
 
 
@@ -58,7 +58,7 @@ class _Contents:
 
     def _note(self, value: Any, records: type) -> Iterable[Any]:
         if isinstance(value, Tensor):
-            if value.is_leaf:
+            if value.is_leaf and not opaque(value):
                 data, flag = value.data, value.requires_grad
                 self._tensors.append((value, data, data.clone(), value.grad, flag))
         elif isinstance(value, tuple):

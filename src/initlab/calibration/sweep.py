@@ -15,7 +15,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
-from initlab.guards import tensors_in
+from initlab.guards import opaque, tensors_in
 from initlab.snapshots import memory
 from initlab.tracing import Interceptor, unwatched
 from initlab.tracing.calls import CASTS, DROPOUT, GAINS
@@ -168,7 +168,7 @@ class Sweep(Interceptor):
         parameters, handles, _ = product.origin
         free = self._inventory.trainable(handles)
         if not free:
-            self.met_zero_weight |= not product.weight.any()
+            self.met_zero_weight |= not (opaque(product.weight) or product.weight.any())
             self.reasons.update({id(parameter): FIXED for parameter in parameters})
             result = product.output(1)
             if not math.isfinite(variance(result)):
@@ -338,9 +338,8 @@ def _not_a_weight(operation: str) -> str:
 
 def _not_finite(name: str, product: Product) -> CalibrationError:
     suspects = {"input": product.signal, "weight": product.weight, "bias": product.bias}
-    culprits = (
-        k for k, t in suspects.items() if t is not None and not t.isfinite().all()
-    )
+    readable = ((k, t) for k, t in suspects.items() if t is not None and not opaque(t))
+    culprits = (k for k, t in readable if not t.isfinite().all())
     return CalibrationError(
         f"cannot calibrate {name}: the layer's {next(culprits, 'output')} "
         f"is not finite in {product.weight.dtype}"

@@ -16,7 +16,7 @@ from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output
 from initlab.diagnosis.outputs import growth, only_masked
 from initlab.diagnosis.targets import distant_targets
-from initlab.guards import Parts, tensors_in, uncompiled
+from initlab.guards import Parts, opaque, tensors_in, uncompiled
 from initlab.snapshots import borrowed
 from initlab.tracing import Call, Recorder, measurable, norm
 from initlab.tracing.sizes import MASKED
@@ -29,14 +29,15 @@ class Probe:
     """Runs one model on one batch, as training would.
 
     Attributes:
-        norms: The norm of each parameter, as the model was given.
+        norms: The norm of each parameter, as the model was given; one if unreadable.
     """
 
     def __init__(self, parts: Parts, batch: Any, loss: Loss | None) -> None:
         self.parts, self.batch, self.loss = parts, batch, loss
         if any(parameter.is_inference() for parameter in parts.parameters.values()):
             raise ValueError("the model was built in inference mode and cannot train")
-        self.norms = {name: norm(p) for name, p in parts.parameters.items()}
+        named = parts.parameters.items()
+        self.norms = {name: 1.0 if opaque(p) else norm(p) for name, p in named}
         if not all(module.training for module in parts.modules.values()):
             parts.modules[""].train()
 

@@ -70,7 +70,8 @@ class Interceptor(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        operation = getattr(func, "__name__", "").strip("_")
+        # An exported model calls overloads, such as linear.default.
+        operation = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if operation == "get":  # A property, such as .T
             operation = getattr(getattr(func, "__self__", None), "__name__", "")
         elif operation == "multi_head_attention_forward":

@@ -83,6 +83,9 @@ class Recorder(Interceptor):
     ) -> Any:
         """Run a torch function; record it if it uses a weight or is an activation."""
         self._untouched = None
+        if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
+            func, kwargs = nn.functional.dropout, {"p": args[1], "training": args[2]}
+            args = args[:1]
         dropping = operation in calls.DROPOUT and kwargs.get("training") and kwargs["p"]
         if dropping and id(args[0]) not in self._own:
             return self._drop_gradient_only(func, args[0], kwargs["p"])

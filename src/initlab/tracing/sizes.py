@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from initlab.guards import opaque
+
 MASKED = -1e4  # Logits at or below this were filled in by a mask.
 _FULL = (torch.float32, torch.float64)
 _LONG = 2**20  # One running sum over more entries than this loses digits.
@@ -25,7 +27,7 @@ def measurable(tensor: Tensor) -> bool:
     """Say whether a tensor is a dense array of real or complex numbers."""
     inexact = tensor.is_floating_point() or tensor.is_complex()
     dense = tensor.layout == torch.strided and not tensor.is_nested
-    return inexact and dense and tensor.numel() > 0
+    return inexact and dense and tensor.numel() > 0 and not opaque(tensor)
 
 
 def real(tensor: Tensor) -> Tensor:
