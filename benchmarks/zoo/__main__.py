@@ -10,11 +10,16 @@ from typing import get_args
 
 import torch
 
-from benchmarks.zoo import cases, held_out, sweeps
+from benchmarks.zoo import cases, held_out, sweeps, wide
 from benchmarks.zoo.checkers import CHECKERS, verdict
 from benchmarks.zoo.labels import Case, Label, outcome
 
-GROUPS = {"main": cases.CASES, "sweeps": sweeps.CASES, "held-out": held_out.CASES}
+GROUPS = {
+    "main": cases.CASES,
+    "sweeps": sweeps.CASES,
+    "held-out": held_out.CASES,
+    "wide": wide.CASES,
+}
 
 
 def print_row(*cells: object) -> None:
