@@ -118,7 +118,7 @@ def test_execution_order_keywords_and_an_unused_branch():
     result = calibrate_(net, **inputs)
     assert [change.name for change in result.changed] == ["first.weight", "last.weight"]
     assert_unit(variances(net, **inputs), 2)
-    assert "no layer used it" in reasons(result)["spare.weight"]
+    assert "no layer was seen to use it" in reasons(result)["spare.weight"]
     assert "spare.weight" in str(result) and "variance 1.00" in str(result)
 
 
@@ -581,9 +581,6 @@ def test_models_and_batches_without_values_are_refused():
         lambda w: w.masked_fill(torch.eye(32).bool(), 0),
         lambda w: torch.where(torch.eye(32).bool(), 0, w),
         torch.abs,
-        lambda w: w[torch.arange(32).roll(1)],
-        lambda w: w[torch.arange(8)],
-        lambda w: w.index_select(0, torch.arange(8)),
         lambda w: F.pad(w, (0, 0, 2, 2)),
         lambda w: torch.cat([w.rot90(turns) for turns in range(4)]),
         lambda w: w - w.mean(1, keepdim=True),

@@ -38,6 +38,14 @@ def test_a_quantized_body_is_measured_by_its_results(x):
     assert model(x).var().item() == pytest.approx(1, abs=2e-3)
 
 
+def test_an_exported_embedding_is_calibrated(x):
+    model, tokens = nn.Embedding(50, 8), torch.randint(50, (32,))
+    nn.init.normal_(model.weight, std=0.02)
+    exported = torch.export.export(model, (tokens,)).module()
+    calibrate_(exported, tokens)
+    assert exported(tokens).var().item() == pytest.approx(1, abs=2e-3)
+
+
 def test_an_exported_dropout_does_not_pass_for_signal(x):
     model = plain(12, None, then(nn.ReLU, nn.Dropout))
     exported = torch.export.export(model, (x,)).module()

@@ -51,6 +51,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
       variance by itself, and the change says so.
     * A **parametrized** weight is rescaled through a parameter that it is
       proportional to, such as weight norm's length. Spectral norm has none.
+    * A layer that **generates** another's weight, as in a hypernetwork or
+      ``F.linear(x, w[rows])``, is kept. Finding one costs a further pass.
     * A **reused** layer is calibrated at its first call. If a later call's variance
       is then beyond a factor of 100 from one, further passes bring the geometric
       mean over its calls to within 2% of one.
@@ -106,9 +108,14 @@ def _calibrate(
     inventory, sharing = Inventory(parts), Sharing()
     steps: Steps = []
     for passes in range(1, MOST_PASSES + 1):
-        sweep = Sweep(inventory, sharing.held, first=passes == 1, graph=graph)
+        sweep = Sweep(inventory, sharing.held, first=not steps, graph=graph)
         snapshot.hide_gradients()
         _run(parts.modules[""], batch, sweep)
+        if sweep.generators:
+            inventory.generators |= sweep.generators
+            snapshot.restore()
+            sharing, steps = Sharing(), []
+            continue
         for key, _ in steps:
             # Ever larger factors end in zeros if the model divides by their norm.
             if (layer := sweep.layers.get(key)) and layer.reason == ZERO:
@@ -225,7 +232,7 @@ def _account(
         elif measurable(parameter) and parameter.data_ptr() in listed:
             reason = "it shares its memory with a weight listed here, and follows it"
         else:
-            unseen = "no layer used it on this batch, or only inside TorchScript"
+            unseen = "no layer was seen to use it on this batch (TorchScript is hidden)"
             reason = sweep.reasons.get(id(parameter), unseen)
         skipped.append(Skip(name, reason))
     return Calibration(tuple(changed), tuple(skipped), passes)

@@ -22,6 +22,7 @@ class Inventory:
         attributes: Each tensor that a module keeps as a plain attribute.
         origins: The parameters, the buffers and those attributes, before any pass.
         custom_layers: Modules that own a matrix and have a forward of their own.
+        generators: The places of the handles that a pass has shown to make weights.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -42,6 +43,7 @@ class Inventory:
         plain = (getattr(module, name) for module, name in self.attributes)
         self.origins = Origins(self.parameters, [*parts.buffers.values(), *plain])
         self.custom_layers = {n: m for n, m in parts.modules.items() if _is_custom(m)}
+        self.generators: set[Hashable] = set()
         # Noted now, because a model may give a parameter new memory as it runs.
         self._places = {id(p): place(p) for p in self.parameters if _dense(p)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]

@@ -23,8 +23,10 @@ _LINEAR = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
     *("expand", "expand_as", "repeat", "clone", "detach", "data", "neg"),
     *("tril", "triu", "dropout", "abs", "pad", "roll", "rot90", "interpolate"),
-    *("index_select", "gather", "repeat_interleave", "tile", "sum", "mean"),
+    *("tile", "sum", "mean"),
 }
+# The same, provided that the other tensor owes nothing to the batch.
+_LINEAR_IN_FIRST = {"div", "truediv", "index_select", "gather", "repeat_interleave"}
 # Proportional to whatever all their operands are proportional to.
 _JOINING = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "block_diag"}
 _BILINEAR = {"mul", "matmul", "mm", "bmm", "einsum", "kron", "outer"}
@@ -89,11 +91,8 @@ class Origins:
                 continue
             parameters = {id(p): p for origin in origins for p in origin.parameters}
             handles = picked or _handles(operation, operands, origins, tensor)
-            self.note(tensor, Origin(tuple(parameters.values()), handles, masked))
-
-    def note(self, tensor: Tensor, origin: Origin) -> None:
-        """Give a tensor an origin."""
-        self._known[id(tensor)] = (weakref.ref(tensor), origin)
+            origin = Origin(tuple(parameters.values()), handles, masked)
+            self._known[id(tensor)] = (weakref.ref(tensor), origin)
 
 
 def _picked(
@@ -124,7 +123,7 @@ def _handles(
         shared = set.intersection(*({*map(id, origin.handles)} for origin in origins))
         return tuple(h for h in origins[0].handles if id(h) in shared)
     factors = origins if operation in _BILINEAR else []
-    if operation in ("div", "truediv"):
+    if operation in _LINEAR_IN_FIRST:
         factors = origins[:1]
     # A parameter that enters twice, as in w / w.norm(), is no longer a plain factor.
     uses = [id(p) for origin in origins for p in origin.parameters]

@@ -28,6 +28,7 @@ _UNLABELLED = {
 }
 _HALF = (torch.float16, torch.bfloat16)
 OPERATIONS = _UNLABELLED | set(_SIGNATURES)
+WEIGHT_SECOND = {"linear", "matmul", *_CONVOLUTIONS}
 
 
 @dataclass(slots=True)
@@ -133,6 +134,8 @@ def product_in(
         named = dict(zip(_SIGNATURES[operation], args, strict=False), **kwargs)
         weight, bias = named.get("weight"), named.get("bias")
         signal = named.get("input", named.get("input1"))
+        if operation == "embedding" and args[0].is_floating_point():
+            weight, signal = args[:2]  # The order in which an exported model has them.
         if named.get("max_norm") is not None:
             return None  # The rows are clipped, so they do not follow the factor.
         if operation == "getitem" and not _looks_up_rows(args[0], signal, origins):

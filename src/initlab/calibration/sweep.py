@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from initlab.calibration import products
+from initlab.calibration.generated import Results
 from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
 from initlab.calibration.products import Product
@@ -20,13 +21,14 @@ from initlab.snapshots import memory
 from initlab.tracing import Interceptor, unwatched
 from initlab.tracing.calls import CASTS, DROPOUT, GAINS
 
-ZERO = "it is all zero, which is taken to be deliberate"
+ZERO = "its layer's weight is all zero, which is taken to be deliberate"
 STARVED = "no signal that varies reaches it on this batch"
 FIXED = (
     "its layer's weight was not seen to be proportional to it, as under spectral norm "
     "or when it is joined to another parameter"
 )
-INDIRECT = "its layer is scaled through another parameter"
+GENERATES = "its result is another layer's weight, which unit variance would not suit"
+INDIRECT = "another parameter sets its layer's scale"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
@@ -72,13 +74,6 @@ class _Latest(NamedTuple):
     layer: Layer
     earlier_calls: int
 
-    def forget(self) -> None:
-        """Remove this call from its layer's record."""
-        layer, earlier = self.layer, self.earlier_calls
-        del layer.variances[earlier:], layer.lookups[earlier:]
-        if not earlier:
-            layer.factor = 1.0
-
 
 class Sweep(Interceptor):
     """Intercept each product of a weight and a signal, and return it calibrated.
@@ -101,6 +96,7 @@ class Sweep(Interceptor):
         self.reasons: dict[int, str] = {}  # By id, for parameters that are no handle.
         self.biases: set[int] = set()
         self.touched: set[int] = set()  # Memory that the model may have written to.
+        self.generators: set[Hashable] = set()  # Layers that should have been left.
         self.first_starved: str | None = None
         self.met_zero_weight = False
         self.graph = graph
@@ -112,8 +108,8 @@ class Sweep(Interceptor):
         self._may_round_differently = first and inventory.matrices <= 64
         self._table_factors = inventory.table_factors() if first else {}
         self._compared: set[int] = set()  # Parameters that met a signal in no product.
+        self._results = Results()
         self._latest: _Latest | None = None
-        self._rows: _Latest | None = None  # The last indexing of a matrix.
         self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
 
     def intercept(
@@ -124,12 +120,12 @@ class Sweep(Interceptor):
         kwargs: dict[str, Any],
     ) -> Any:
         """Run a torch function; if it is a layer, run it at unit variance."""
-        if operation == "linear" and self._rows and len(args) > 1:
-            args = (args[0], self._as_weight(args[1], self._rows), *args[2:])
         if operation in products.OPERATIONS and (
             product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
             return self._run_layer(product)
+        if operation in products.WEIGHT_SECOND and len(args) > 1:
+            self.generators |= {self._results.maker_of(operation, args[1])} - {None}
         if func in _NEED_A_GRAPH and not self.graph:
             raise GraphNeeded
         bare = self.met_zero_weight and operation in DROPOUT and _is_bare_bias(args[0])
@@ -154,7 +150,8 @@ class Sweep(Interceptor):
                 )
                 self.met_zero_weight |= any(not gain.any() for gain in islice(gains, 1))
             for parameter in (p for origin in origins for p in origin.parameters):
-                self.reasons.setdefault(id(parameter), _not_a_weight(operation))
+                reason = _not_a_weight(parameter, operation)
+                self.reasons.setdefault(id(parameter), reason)
                 if operation not in CASTS:
                     self._compared.add(id(parameter))
         return result
@@ -176,6 +173,9 @@ class Sweep(Interceptor):
             return result
         handle = free[0] if len(free) == 1 else max(free, key=Tensor.numel)
         key = self._inventory.place_of(handle)
+        if key in self._inventory.generators:
+            self.reasons.update({id(parameter): GENERATES for parameter in parameters})
+            return product.output(1)
         if (layer := self.layers.get(key)) is None:
             name = self._inventory.name_of(handle)
             layer = self.layers[key] = Layer(handle, name, held=key in self._held)
@@ -183,21 +183,10 @@ class Sweep(Interceptor):
             self.reasons.update({id(parameter): INDIRECT for parameter in parameters})
         earlier_calls = len(layer.variances)
         result = self._calibrated(layer, product)
+        self._results.note(result, key, indexed=product.operation == "getitem")
         if self._inventory.custom_layers:
             self._latest = _Latest(result, product, layer, earlier_calls)
-        if product.operation == "getitem":
-            self._rows = _Latest(result, product, layer, earlier_calls)
         return result
-
-    def _as_weight(self, weight: Tensor, rows: _Latest) -> Tensor:
-        """Take back a look-up whose rows turn out to be a layer's weight."""
-        if weight is not rows.result:
-            return weight
-        rows.forget()
-        self._rows = None
-        weight = rows.product.output(1)
-        self.origins.note(weight, rows.product.origin)
-        return weight
 
     def _calibrated(self, layer: Layer, product: Product) -> Tensor:
         settled = layer.held or bool(layer.variances)
@@ -283,32 +272,40 @@ class Sweep(Interceptor):
             return None
         leads = args[0] is latest.result
         other = args[leads]
+        alike = result.shape == latest.result.shape
+        if operation != "add" and alike and self._is_fixed_gain(other, latest.result):
+            other = other.item()
         number = isinstance(other, int | float) and other != 0
         if number and operation == "mul":
             product = latest.product.then(other, None)
         elif number and leads and operation in ("div", "truediv"):
             product = latest.product.then(1 / other, None)
-        elif (
-            operation == "add"
-            and self.origins.of(other)
-            and result.shape == latest.result.shape
-        ):
+        elif operation == "add" and alike and self.origins.of(other):
             product = latest.product.then(1, other)
         else:
             return None
         return latest._replace(result=result, product=product)
+
+    def _is_fixed_gain(self, value: Any, signal: Tensor) -> bool:
+        """Say whether a value is one stored number that keeps a signal's precision."""
+        origin = self.origins.of(value)
+        if origin is None or origin.parameters or value.numel() != 1:
+            return False
+        return torch.result_type(signal, value) == signal.dtype
 
     def leave(self, name: str, module: nn.Module, output: object) -> Tensor | None:
         """Aim at a hand-written layer's output, such as ``x @ w / sqrt(n) + b``."""
         latest, self._latest = self._latest, None
         if latest is None or latest.result is not output:
             return None
-        _, product, layer, _ = latest
+        _, product, layer, earlier_calls = latest
         own = {id(parameter) for parameter in module.parameters(recurse=False)}
         plain = product.gain == 1 and product.offset is None
         if plain or own.isdisjoint(map(id, product.origin.parameters)):
             return None
-        latest.forget()
+        del layer.variances[earlier_calls:], layer.lookups[earlier_calls:]
+        if not earlier_calls:
+            layer.factor = 1.0
         result: Tensor = unwatched(self._calibrated, layer, product)
         return result
 
@@ -328,7 +325,9 @@ def _tolerance(dtype: torch.dtype) -> float:
     return max(1e-3, 2 * torch.finfo(dtype).eps)
 
 
-def _not_a_weight(operation: str) -> str:
+def _not_a_weight(parameter: Tensor, operation: str) -> str:
+    if parameter.is_complex():
+        return "it is complex, and only real weights are calibrated"
     if operation.startswith(("lstm", "gru", "rnn_")):
         return "it is inside a fused recurrent layer, whose products cannot be measured"
     if operation.endswith("norm"):
