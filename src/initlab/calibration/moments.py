@@ -30,7 +30,8 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
     std = spread / math.sqrt(count - 1)
     if rest is None:
         return 1 / std
-    sums = share.sum_to_size(rest.shape)
+    by_column = share.shape[1:] == rest.shape  # The usual case, and twice as quick.
+    sums = share.sum(0) if by_column else share.sum_to_size(rest.shape)
     if rest.dim() != 1 or rest.dtype != sums.dtype:
         sums, rest = sums.flatten(), rest.flatten().to(sums.dtype)
     entries = rest.numel()

@@ -183,7 +183,8 @@ class Sweep(Interceptor):
             self.reasons.update({id(parameter): INDIRECT for parameter in parameters})
         earlier_calls = len(layer.variances)
         result = self._calibrated(layer, product)
-        self._results.note(result, key, indexed=product.operation == "getitem")
+        if self._first:
+            self._results.note(result, key, indexed=product.operation == "getitem")
         if self._inventory.custom_layers:
             self._latest = _Latest(result, product, layer, earlier_calls)
         return result
@@ -311,8 +312,7 @@ class Sweep(Interceptor):
 
 
 def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
-    share.mul_(factor)
-    return share if rest is None else share.add_(rest)
+    return share.mul_(factor) if rest is None else rest.add(share, alpha=factor)
 
 
 def _is_bare_bias(signal: Tensor) -> bool:
