@@ -72,3 +72,13 @@ def test_a_complex_weight_is_skipped_as_what_it_is(x):
         nn.Linear(64, 4, False, dtype=torch.cfloat), x.cfloat()
     ).skipped
     assert "complex" in skip.reason
+
+
+def test_a_transposed_bias_does_not_change_the_layout_of_a_result(x):
+    layer = Net(
+        lambda m, x: x.view(-1, 8, 8) @ m.weight + m.bias.T,
+        weight=nn.Parameter(torch.randn(8, 8)),
+        bias=nn.Parameter(0.1 * torch.randn(8, 8)),
+    )
+    model = with_head(lambda m, x: m.layer(x).view(-1, 64), layer=layer)
+    assert_calibrated(model, x, ["layer.weight", "head.weight"])

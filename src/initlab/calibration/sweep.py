@@ -312,7 +312,10 @@ class Sweep(Interceptor):
 
 
 def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
-    return share.mul_(factor) if rest is None else rest.add(share, alpha=factor)
+    if rest is not None and rest.dim() == 1:  # A larger one would impose its layout.
+        return rest.add(share, alpha=factor)
+    share.mul_(factor)
+    return share if rest is None else share.add_(rest)
 
 
 def _is_bare_bias(signal: Tensor) -> bool:
