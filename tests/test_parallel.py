@@ -56,12 +56,22 @@ def test_a_distributed_model_is_refused_before_it_runs(x, mesh, tool, wrap, word
         tool(model, x)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def on_two_devices(model):
+    """Without a GPU, torch's own forward runs on stand-ins for the transfers."""
+    wrapped = nn.DataParallel(model, [0, 0])
+    if not torch.cuda.is_available():
+        wrapped.device_ids, wrapped.src_device_obj = [0, 0], torch.device("cpu")
+        wrapped.scatter = lambda args, kwargs, devices: ([args], [kwargs])
+        wrapped.replicate = lambda *_: pytest.fail("the model was replicated")
+    return wrapped
+
+
 def test_data_parallel_is_measured_like_the_model_inside(x):
-    model, x = mlp([64] * 15).cuda(), x.cuda()
-    wrapped = nn.DataParallel(copy.deepcopy(model), [0, 0])
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, x = mlp([64] * 15).to(device), x.to(device)
+    wrapped = on_two_devices(copy.deepcopy(model))
     (ours,), (theirs,) = diagnose(wrapped, x).findings, diagnose(model, x).findings
     assert (ours.kind, ours.measured) == ("vanishing", pytest.approx(theirs.measured))
     assert len(calibrate_(wrapped, x).changed) == 14
     assert wrapped.device_ids == [0, 0]
-    assert wrapped(x).var().item() == pytest.approx(1, abs=2e-3)
+    assert wrapped.module(x).var().item() == pytest.approx(1, abs=2e-3)
