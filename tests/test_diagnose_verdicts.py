@@ -122,6 +122,14 @@ def test_constant_weights_are_found_although_the_biases_differ(x, depth, severit
     assert summary(diagnose(model, x)) == [(severity, "symmetric")]
 
 
+@pytest.mark.parametrize("depth", [2, 5])
+@pytest.mark.parametrize("affine", [False, True])
+def test_constant_weights_that_a_normalization_cancels_are_one_cause(x, depth, affine):
+    centred = zoo.then(partial(nn.LayerNorm, 64, elementwise_affine=affine), nn.ReLU)
+    model = plain(depth, constant(0.5), centred)
+    assert summary(diagnose(model, x)) == [("error", "symmetric")]
+
+
 def test_constant_layers_side_by_side_have_no_hidden_clones(x):
     heads = matrices(nn.ModuleList(nn.Linear(64, 1) for _ in range(4)), constant(0.01))
     model = Net(lambda m, x: [head(x) for head in m.heads], heads=heads)

@@ -24,6 +24,15 @@ def symmetric(evidence: Evidence) -> Finding | None:
     return max(found, key=lambda finding: finding.severity == "error", default=None)
 
 
+def cancelled(evidence: Evidence) -> bool:
+    """Say whether the signal ends at a constant layer, as when LayerNorm centres it."""
+    for before, call in pairwise(evidence.woken.calls):
+        if call.size.rms == 0 < before.size.rms:
+            by_a_zero = call.weights and not evidence.norms[call.weights[0]]
+            return not by_a_zero and _is_constant_layer(before, evidence)
+    return False
+
+
 def _clones(evidence: Evidence) -> Finding | None:
     """Find hidden units with the same value and the same gradient on every example.
 

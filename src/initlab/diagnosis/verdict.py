@@ -6,7 +6,15 @@ from itertools import pairwise
 
 from initlab.diagnosis import measures, structure, thresholds, twins
 from initlab.diagnosis.evidence import Evidence
-from initlab.diagnosis.report import Finding, Layer, Report, count, place, some
+from initlab.diagnosis.report import (
+    Finding,
+    Layer,
+    Report,
+    count,
+    place,
+    severity_of,
+    some,
+)
 from initlab.diagnosis.scale import scale_findings
 from initlab.tracing import Call, measurable, norm
 from initlab.tracing.calls import RECURRENT
@@ -25,6 +33,10 @@ def _findings(evidence: Evidence) -> list[Finding]:
         return [blocker]
     dead, clones = structure.no_gradient(evidence), twins.symmetric(evidence)
     scale = scale_findings(evidence)
+    if dead and clones and twins.cancelled(evidence):
+        severity = severity_of(_is_error([dead, clones]))
+        message = f"{clones.message} {dead.message}"
+        dead, clones = None, replace(clones, severity=severity, message=message)
     if clones and clones.severity == "error":
         # Clones add up in step, which throws off the scale as well.
         scale = [f for f in scale if f.kind == "input-scale" and f.severity != "error"]
