@@ -39,6 +39,7 @@ test: .venv/test.ok ## Run ruff, mypy, pytest and the strict build
 	@$(RUN) bookbuild.lint
 	@$(RUN) mypy
 	@$(RUN) pytest -q
+	@$(RUN) pytest -q tests/accelerator
 	@$(RUN) bookbuild.build --all
 
 test-site: .venv/test.ok .venv/lab.ok build ## Test the site, notebooks and JupyterLab in Chromium

@@ -95,21 +95,22 @@ class Snapshot(_Contents):
 
     It covers every module's attributes, which include its mode and its hooks, the
     containers among them, and each tensor's values, ``.grad`` and ``requires_grad``.
-    It holds one copy of the model's tensors.
+    It holds one copy of the model's tensors. The generators are those of every device
+    that holds a part of the model or of the batch.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, batch: Any = None) -> None:
         stored = [*parts.parameters.values(), *parts.buffers.values()]
         # Not every object: one may be a trainer, and lead to a whole data set.
         super().__init__([*stored, *map(vars, parts.modules.values())], SimpleNamespace)
         self._global = torch.get_rng_state(), random.getstate(), np.random.get_state()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
-            for device in {tensor.device for tensor in stored if not tensor.is_cpu}
+            for device in {t.device for t in stored + tensors_in(batch) if not t.is_cpu}
         }
 
     def reseed(self, seed: int) -> None:
-        """Seed torch on the CPU and the model's devices, which ``restore`` undoes."""
+        """Seed torch on the CPU and the other devices, which ``restore`` undoes."""
         torch.default_generator.manual_seed(seed)
         for device in self._devices:
             state = torch.Generator(device).manual_seed(seed).get_state()
@@ -162,9 +163,9 @@ def _rewritten(data: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def preserved(parts: Parts) -> Iterator[Snapshot]:
+def preserved(parts: Parts, batch: Any = None) -> Iterator[Snapshot]:
     """Restore the model and the random generators on leaving, even after an error."""
-    snapshot = Snapshot(parts)
+    snapshot = Snapshot(parts, batch)
     try:
         snapshot.hide_gradients()
         yield snapshot

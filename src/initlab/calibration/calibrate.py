@@ -90,7 +90,7 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     check_batch(args, kwargs)
     _check_batch_has_signal(tensors_in((args, kwargs)))
     with in_one_piece(parts):
-        snapshot = Snapshot(parts)
+        snapshot = Snapshot(parts, (args, kwargs))
         try:
             with suppress(GraphNeeded):
                 return _calibrate(parts, (args, kwargs), snapshot, graph=False)

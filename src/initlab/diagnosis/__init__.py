@@ -65,7 +65,7 @@ def diagnose(
         torch.inference_mode(False),
         torch.enable_grad(),
         in_one_piece(parts),
-        preserved(parts) as snapshot,
+        preserved(parts, (args, kwargs)) as snapshot,
     ):
         snapshot.reseed(SEED)
         evidence = gather(Probe(parts, (args, kwargs), loss))
