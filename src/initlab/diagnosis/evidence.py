@@ -25,11 +25,11 @@ class Pass:
         opened: The calls whose zero weight was given a tiny size for the backward
             pass, with that size.
         hidden: The calls whose whole gradient came through those.
-        outputs: The model's outputs, in the form of calls.
+        outputs: The model's outputs, or the predictions behind its loss, as calls.
         faint: The place among them of one whose last layers get little variation.
         scores: The outputs that the loss reads, or else the last product's result.
         masks: Whether their hugely negative entries come from a mask.
-        growth: How the loss grows with the output, if a loss was given.
+        growth: How the loss grows with the output, if the loss is known.
         residuals: That loss's gradient at the first output that it uses.
         errors: The size of an output's errors, if they are squared and large.
         finite: Whether the output and the loss are finite, masks apart.

@@ -12,7 +12,14 @@ def crossings(
     roots: Iterable[object], calls: Iterable[Call], counted: Collection[Call] = ()
 ) -> dict[Call, int]:
     """Map each call behind ``roots`` to the fewest ``counted`` calls in between."""
-    tolls = {call.node for call in counted}
+    fewest = nodes_behind(roots, {call.node for call in counted})
+    return {call: fewest[call.node] for call in calls if call.node in fewest}
+
+
+def nodes_behind(
+    roots: Iterable[object], tolls: Collection[object] = ()
+) -> dict[object, int]:
+    """Map each node behind ``roots`` to the fewest ``tolls`` in between."""
     fewest: dict[object, int] = {}
     pending: deque[tuple[Any, int]] = deque((root, 0) for root in roots)
     while pending:
@@ -25,7 +32,7 @@ def crossings(
                     pending.append((parent, paid + 1))
                 else:
                     pending.appendleft((parent, paid))
-    return {call: fewest[call.node] for call in calls if call.node in fewest}
+    return fewest
 
 
 def faint_output(outputs: list[Call], depths: dict[Call, int]) -> int | None:

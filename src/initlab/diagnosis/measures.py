@@ -119,7 +119,9 @@ def sensitivity_at_end(run: Pass) -> float:
     # A head's result can cancel to nothing, so what enters it counts as well.
     heads = set(run.heads)
     ends = [a for a, b in pairwise(run.calls) if b in heads and not a.fan_in]
-    return max([*at_heads, *map(sensitivity, run.outputs + ends[-1:])], default=0.0)
+    # Not a loss among the outputs, whose size says nothing about the examples.
+    outputs = [call for call in run.outputs if call.shape.numel() > 1]
+    return max([*at_heads, *map(sensitivity, outputs + ends[-1:])], default=0.0)
 
 
 def _is_layer(call: Call) -> bool:

@@ -1,8 +1,7 @@
 """One forward and backward pass, as training would make it."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,14 +13,20 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output
+from initlab.diagnosis.objective import (
+    Loss,
+    Objective,
+    float_tensors,
+    plain_objective,
+    recorded_objective,
+)
 from initlab.diagnosis.outputs import growth, only_masked
 from initlab.diagnosis.targets import distant_targets
 from initlab.guards import Parts, opaque, tensors_in, uncompiled
 from initlab.snapshots import borrowed
-from initlab.tracing import Call, Recorder, measurable, norm
+from initlab.tracing import Call, Recorder, norm
 from initlab.tracing.sizes import MASKED
 
-Loss = Callable[[Any], Tensor]
 OPENING = 1e-4  # Too small to alter a gradient that has another way round.
 
 
@@ -34,6 +39,7 @@ class Probe:
 
     def __init__(self, parts: Parts, batch: Any, loss: Loss | None) -> None:
         self.parts, self.batch, self.loss = parts, batch, loss
+        self._penalized = False
         if any(parameter.is_inference() for parameter in parts.parameters.values()):
             raise ValueError("the model was built in inference mode and cannot train")
         named = parts.parameters.items()
@@ -42,23 +48,37 @@ class Probe:
             parts.modules[""].train()
 
     def gradients(self, wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Run an unrecorded pass; return the gradients that are not zero."""
+        """Run a plain pass; return the gradients that are not zero."""
+        if self._penalized:  # Only a recorded pass can leave the penalties out.
+            return self.watch(wanted)[1]
         with self._forward(uncompiled()) as output:
-            found, _ = self._backward(self._ends(output), wanted, [])
+            found, _ = plain_objective(output, self.loss).gradients(wanted)
         return {name: g for name, g in found.items() if g is not None and norm(g)}
 
-    def watch(self, wanted: dict[str, Tensor]) -> tuple[Pass, dict[str, Tensor]]:
-        """Run a recorded pass; return it, and the gradients that are not zero."""
+    def watch(
+        self, wanted: dict[str, Tensor], only: int | None = None
+    ) -> tuple[Pass, dict[str, Tensor]]:
+        """Run a recorded pass; return it, and the gradients that are not zero.
+
+        Args:
+            wanted: The parameters whose gradients to find.
+            only: The place of one output, from which alone to go backward.
+        """
         recorder = Recorder(self.parts, [n for n, v in self.norms.items() if v == 0])
         with self._forward(recorder.watching()) as output:
-            tensors = _float_tensors(output)
+            objective, tensors = recorded_objective(output, self.loss, recorder)
+            if only is not None:
+                objective = Objective([tensors[only]], False)
+            ends, is_loss = objective
             outputs = recorder.watch_outputs(tensors)
-            ends = self._ends(output)
             scores = [t for t in tensors if t.numel() > 1 and t.requires_grad]
-            asked = [] if self.loss is None else scores
+            asked = scores if is_loss else []
             errors = distant_targets(ends[0], asked) if asked else None
+            spoiled = recorder.penalties.non_finite_gradients(wanted)
             with _zeros_opened(recorder) as opened:
-                found, slopes = self._backward(ends, wanted, asked + recorder.sequences)
+                found, slopes = objective.gradients(wanted, asked + recorder.sequences)
+        found |= spoiled
+        self._penalized |= bool(recorder.penalties.found)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
 
         calls = recorder.calls
@@ -66,15 +86,15 @@ class Probe:
         # Huge negative outputs come from a mask, unless the last layer made them.
         masks = all(call.size.rms < -MASKED / 10 for call in products[-1:])
         finite = all(math.isfinite(norm(end)) for end in ends) or (
-            self.loss is None and masks and all(map(only_masked, ends))
+            not is_loss and masks and all(map(only_masked, ends))
         )
         used = [(t, g) for t, g in zip(asked, slopes, strict=False) if g is not None]
-        scores = [t for t, _ in used] if self.loss is not None else scores
+        scores = [t for t, _ in used] if is_loss else scores
         scores = scores or tensors_in(recorder.last_product)
         roots = [end.grad_fn for end in ends]
         unreached: set[Call] = set()
         if None in sizes.values():
-            every_root = [tensor.grad_fn for tensor in tensors] + roots
+            every_root = [tensor.grad_fn for tensor in float_tensors(output)] + roots
             unreached = {*calls} - crossings(every_root, calls).keys()
         severed = crossings(recorder.severed, unreached) if unreached else {}
         behind_zeros = crossings(roots, calls, opened) if opened else {}
@@ -105,9 +125,7 @@ class Probe:
 
     def watch_one(self, place: int, wanted: dict[str, Tensor]) -> Pass:
         """Run a recorded pass back from one output; keep the calls that lead to it."""
-        alone = copy.copy(self)
-        alone.loss = lambda output: _random_projection(_float_tensors(output)[place])
-        run, _ = alone.watch(wanted)
+        run, _ = self.watch(wanted, only=place)
         return replace(run, calls=[c for c in run.calls if c.gradient is not None])
 
     @contextmanager
@@ -117,38 +135,6 @@ class Probe:
             with watching, patch.object(CheckpointFunction, "apply", _checkpoint):
                 output = self.parts.modules[""](*args, **kwargs)
             yield output
-
-    def _ends(self, output: object) -> list[Tensor]:
-        """Return the tensors from which the backward pass starts."""
-        tensors = _float_tensors(output)
-        if self.loss is None:
-            if not tensors:
-                raise ValueError(
-                    f"the model's output ({type(output).__name__}) holds no floating-"
-                    "point tensor: return scores, or pass a loss that finds them"
-                )
-            return tensors
-        value: object = self.loss(output)
-        if not isinstance(value, Tensor):
-            raise ValueError(f"loss must return a tensor, not {type(value).__name__}")
-        if value.numel() != 1 or not value.is_floating_point():
-            got = f"{value.dtype} of shape {tuple(value.shape)}"
-            raise ValueError(f"loss must return one floating-point number, not {got}")
-        if not value.requires_grad and any(tensor.requires_grad for tensor in tensors):
-            raise ValueError("loss returned a tensor that is detached from the output")
-        return [value]
-
-    def _backward(
-        self, ends: list[Tensor], wanted: dict[str, Tensor], also: list[Tensor]
-    ) -> tuple[dict[str, Tensor | None], Sequence[Tensor | None]]:
-        ends = [end for end in ends if end.requires_grad]
-        if not ends or not wanted:
-            return dict.fromkeys(wanted), ()
-        # A scalar, because giving autograd a gradient makes it import all of SymPy.
-        scalars = [*map(_random_projection, ends)] if self.loss is None else ends
-        sources = [*wanted.values(), *also]
-        gradients = torch.autograd.grad(scalars, sources, allow_unused=True)
-        return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
 
 
 @contextmanager
@@ -177,16 +163,3 @@ def _checkpoint(run: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
     needed = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=keep_rng)
-
-
-def _float_tensors(output: object) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(output) if measurable(tensor)]
-
-
-def _random_projection(end: Tensor) -> Tensor:
-    # Random, because the sum of a normalized output is constant and has no gradient.
-    gradient = torch.randn_like(end)
-    # Half precision needs room for the sums over the batch.
-    if end.dtype == torch.float16:
-        gradient /= 16
-    return (end * gradient).sum().real

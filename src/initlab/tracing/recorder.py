@@ -14,6 +14,7 @@ from initlab.tracing import calls
 from initlab.tracing.calls import Call
 from initlab.tracing.examples import Examples
 from initlab.tracing.interceptor import Interceptor, unwatched
+from initlab.tracing.penalties import Penalties
 from initlab.tracing.provenance import Provenance
 from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, typical_variation
@@ -36,6 +37,9 @@ class Recorder(Interceptor):
         calls: The calls in execution order. A backward pass adds their gradients.
         examples: Where the signals keep their examples.
         last_product: The result of the last call that used a weight matrix.
+        predictions: What the model has handed to one of torch's loss functions.
+        losses: Those functions' results and whatever was made of them, by id.
+        penalties: The terms of the loss that read no data.
         sequences: The recurrent layers' inputs, whose gradients must be asked for.
         blockers: Each call that multiplied a varying signal by zero, with that zero.
         severed: The graph nodes whose results were detached.
@@ -48,6 +52,8 @@ class Recorder(Interceptor):
         self.calls: list[Call] = []
         self.examples = Examples(parts.modules.values())
         self.last_product: Tensor | None = None
+        self.predictions: list[Tensor] = []
+        self.losses: dict[int, Tensor] = {}
         self.sequences: list[Tensor] = []
         self.blockers: dict[Call, Tensor] = {}
         self.severed: list[object] = []
@@ -65,6 +71,7 @@ class Recorder(Interceptor):
         self._untouched: weakref.ref[Tensor] | None = None  # The last call's result.
         self._provenance = Provenance(parts)
         self._own = self._provenance.own
+        self.penalties = Penalties(parts, self._provenance)
 
     def watch_outputs(self, tensors: list[Tensor]) -> list[Call]:
         """Measure the model's outputs, apart from its calls, which ends the pass."""
@@ -83,6 +90,7 @@ class Recorder(Interceptor):
     ) -> Any:
         """Run a torch function; record it if it uses a weight or is an activation."""
         self._untouched = None
+        args = self.penalties.cut_from(operation, func, args)
         if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
             func, kwargs = nn.functional.dropout, {"p": args[1], "training": args[2]}
             args = args[:1]
@@ -111,6 +119,8 @@ class Recorder(Interceptor):
         if operation in calls.CASTS:
             operands = operands[:1]
         weights, signals = self._provenance.follow(operation, operands, result)
+        if operation in calls.LOSSES or self.losses:
+            self._follow_losses(operation, signals, result)
         if signals and (weights or operation in calls.ACTIVATIONS):
             if isinstance(result, Tensor) and weights:
                 result = self._as_signal(result, operands[0])
@@ -153,6 +163,17 @@ class Recorder(Interceptor):
         result = dropout(signal, rate) * math.sqrt(1 - rate)
         result.detach().copy_(signal.detach())
         return result
+
+    def _follow_losses(
+        self, operation: str, signals: list[Tensor], result: Any
+    ) -> None:
+        if operation in calls.LOSSES:
+            self.predictions += [
+                t for t in signals if t.requires_grad and measurable(t)
+            ]
+        elif not any(id(signal) in self.losses for signal in signals):
+            return
+        self.losses |= {id(tensor): tensor for tensor in tensors_in(result)}
 
     def _as_signal(self, result: Tensor, first_operand: Tensor) -> Tensor:
         if result is not first_operand and result._base is not None:

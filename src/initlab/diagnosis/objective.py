@@ -1,0 +1,102 @@
+"""Where a backward pass starts: at a loss, or at outputs with a random gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from initlab.diagnosis.graph import nodes_behind
+from initlab.guards import tensors_in
+from initlab.tracing import Recorder, measurable
+
+Loss = Callable[[Any], Tensor]
+
+
+class Objective(NamedTuple):
+    """One loss, or else outputs that are each to be given a random gradient."""
+
+    ends: list[Tensor]
+    is_loss: bool
+
+    def gradients(
+        self, wanted: dict[str, Tensor], also: Sequence[Tensor] = ()
+    ) -> tuple[dict[str, Tensor | None], Sequence[Tensor | None]]:
+        """Return the gradients of some parameters, and of some other tensors."""
+        ends = [end for end in self.ends if end.requires_grad]
+        if not ends or not wanted:
+            return dict.fromkeys(wanted), ()
+        # A scalar, because giving autograd a gradient makes it import all of SymPy.
+        scalars = ends if self.is_loss else [*map(_random_projection, ends)]
+        sources = [*wanted.values(), *also]
+        gradients = torch.autograd.grad(scalars, sources, allow_unused=True)
+        return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
+
+
+def plain_objective(output: object, loss: Loss | None) -> Objective:
+    """Apply the loss if there is one, and raise if that leaves nothing to judge."""
+    tensors = float_tensors(output)
+    if loss is None:
+        if not tensors:
+            raise ValueError(
+                f"the model's output ({type(output).__name__}) holds no floating-"
+                "point tensor: return scores, or pass a loss that finds them"
+            )
+        return Objective(tensors, False)
+    value: object = loss(output)
+    if not isinstance(value, Tensor):
+        raise ValueError(f"loss must return a tensor, not {type(value).__name__}")
+    if value.numel() != 1 or not value.is_floating_point():
+        got = f"{value.dtype} of shape {tuple(value.shape)}"
+        raise ValueError(f"loss must return one floating-point number, not {got}")
+    if not value.requires_grad and any(tensor.requires_grad for tensor in tensors):
+        raise ValueError("loss returned a tensor that is detached from the output")
+    return Objective([value], True)
+
+
+def recorded_objective(
+    output: object, loss: Loss | None, recorder: Recorder
+) -> tuple[Objective, list[Tensor]]:
+    """Return the objective less its penalties, and the outputs that are to be judged.
+
+    If the model returns a loss and not the predictions behind it, they take its place.
+    """
+    returned = recorder.penalties.without(float_tensors(output))
+    others = [tensor for tensor in returned if id(tensor) not in recorder.losses]
+    hidden = (
+        _hidden_predictions(others, recorder) if len(others) < len(returned) else []
+    )
+    if loss is None and returned:
+        live = [tensor for tensor in returned if tensor.requires_grad]
+        own_loss = bool(hidden) and [tensor.numel() for tensor in live] == [1]
+        objective = Objective(live if own_loss else returned, own_loss)
+    else:
+        with recorder.penalties.watching():
+            objective = plain_objective(output, loss)
+    return objective, hidden + others if hidden else returned
+
+
+def float_tensors(output: object) -> list[Tensor]:
+    """List the tensors of an output that can be measured."""
+    return [tensor for tensor in tensors_in(output) if measurable(tensor)]
+
+
+def _hidden_predictions(returned: list[Tensor], recorder: Recorder) -> list[Tensor]:
+    """Return what the model's own loss scores, unless it returns that as well."""
+    predictions = [*{id(tensor): tensor for tensor in recorder.predictions}.values()]
+    scored = nodes_behind(tensor.grad_fn for tensor in predictions)
+    shown = nodes_behind(t.grad_fn for t in returned if t.grad_fn in scored)
+    last = next((call.node for call in reversed(recorder.calls) if call.fan_in), None)
+    # A loss that leaves out the last layer is a side term, as a codebook's is.
+    if last not in scored or last in shown:
+        return []
+    return predictions
+
+
+def _random_projection(end: Tensor) -> Tensor:
+    # Random, because the sum of a normalized output is constant and has no gradient.
+    gradient = torch.randn_like(end)
+    # Half precision needs room for the sums over the batch.
+    if end.dtype == torch.float16:
+        gradient /= 16
+    return (end * gradient).sum().real
