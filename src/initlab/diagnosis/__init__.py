@@ -41,7 +41,8 @@ def diagnose(
             output is given a standard normal gradient. The real loss makes the
             verdict surer: it shows how much harm large outputs do, whether a trained
             model has earned them, how far off the targets lie, and which time steps a
-            task needs. It may be called more than once.
+            task needs. It may be called more than once. A model that returns nothing
+            but a loss from ``torch.nn.functional`` needs none.
         **kwargs: Further arguments for the model.
 
     Returns:

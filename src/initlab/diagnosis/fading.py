@@ -88,6 +88,8 @@ def zero_gains(share: float | None, evidence: Evidence) -> Finding | None:
     """Report zero gains in a row on the only path, which wake one after another."""
     zeros = evidence.zero_gains(evidence.start) if share == 0 else []
     zeros = [call for call in zeros if _starves_the_next_layer(call, evidence.start)]
+    # Neither a second call of the same layer, as in a Siamese pair, nor a frozen copy.
+    zeros = [*{c.weights[0]: c for c in zeros if c.gradient is not None}.values()]
     if len(zeros) < 2:
         return None
     message = (

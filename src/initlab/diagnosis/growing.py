@@ -73,6 +73,7 @@ def saturation(evidence: Evidence) -> Finding | None:
     _, fix, chapter = for_the_jump(evidence, first) or _remedy(first)
     # One attention or recurrent call stands for many: it acts at every position.
     mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
+    mixers = [call for call in mixers if call.gradient is not None]
     most = len(mixers) <= 2 and any(call in mixers for call in stuck)
     severity = severity_of(len(stuck) > 1 or most)
     return Finding(

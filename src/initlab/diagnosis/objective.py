@@ -62,7 +62,9 @@ def recorded_objective(
     If the model returns a loss and not the predictions behind it, they take its place.
     """
     returned = recorder.penalties.without(float_tensors(output))
-    others = [tensor for tensor in returned if id(tensor) not in recorder.losses]
+    others = [
+        tensor for tensor in returned if id(tensor) not in recorder.losses.results
+    ]
     hidden = (
         _hidden_predictions(others, recorder) if len(others) < len(returned) else []
     )
@@ -83,7 +85,7 @@ def float_tensors(output: object) -> list[Tensor]:
 
 def _hidden_predictions(returned: list[Tensor], recorder: Recorder) -> list[Tensor]:
     """Return what the model's own loss scores, unless it returns that as well."""
-    predictions = [*{id(tensor): tensor for tensor in recorder.predictions}.values()]
+    predictions = [*recorder.losses.predictions.values()]
     scored = nodes_behind(tensor.grad_fn for tensor in predictions)
     shown = nodes_behind(t.grad_fn for t in returned if t.grad_fn in scored)
     last = next((call.node for call in reversed(recorder.calls) if call.fan_in), None)

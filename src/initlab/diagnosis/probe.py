@@ -1,16 +1,15 @@
 """One forward and backward pass, as training would make it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from initlab.diagnosis.checkpoints import never_reentrant, replayed
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output
 from initlab.diagnosis.objective import (
@@ -65,7 +64,10 @@ class Probe:
             only: The place of one output, from which alone to go backward.
         """
         recorder = Recorder(self.parts, [n for n, v in self.norms.items() if v == 0])
-        with self._forward(recorder.watching()) as output:
+        with (
+            replayed(self.parts, recorder),
+            self._forward(recorder.watching()) as output,
+        ):
             objective, tensors = recorded_objective(output, self.loss, recorder)
             if only is not None:
                 objective = Objective([tensors[only]], False)
@@ -132,7 +134,7 @@ class Probe:
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
         torch.clear_autocast_cache()  # It would serve the weights before a trial step.
         with borrowed(self.batch) as (args, kwargs):
-            with watching, patch.object(CheckpointFunction, "apply", _checkpoint):
+            with watching, never_reentrant():
                 output = self.parts.modules[""](*args, **kwargs)
             yield output
 
@@ -155,11 +157,3 @@ def _zeros_opened(recorder: Recorder) -> Iterator[dict[Call, float]]:
     yield opened
     for values in filled:
         values.zero_()
-
-
-def _checkpoint(run: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
-    """Stand in for a reentrant checkpoint, which hides its graph and writes .grad."""
-    # Like it, give no gradient to a block whose inputs need none.
-    needed = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    with torch.set_grad_enabled(needed and torch.is_grad_enabled()):
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=keep_rng)

@@ -25,11 +25,6 @@ ENTRYWISE = {
 }
 # These remove from each unit its mean over the batch or the positions.
 CENTRING = {"batch_norm", "instance_norm"}
-LOSSES = {
-    *(name for name in dir(torch.nn.functional) if name.endswith("_loss")),
-    *("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits"),
-    "kl_div",
-}
 ACTIVATIONS = {
     *BOUNDED,
     *("relu", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sin"),

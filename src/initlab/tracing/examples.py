@@ -15,6 +15,7 @@ class Examples:
     Recurrent layers and attention do by default. The lengths of the first two axes of
     their input then identify the other signals that are laid out like it. A matrix with
     as many rows as a sequence has positions in all is taken to be that, flattened.
+    After ``w @ x`` they are the columns of whatever is laid out like that result.
 
     Attributes:
         time_first: Those pairs of lengths.
@@ -23,6 +24,7 @@ class Examples:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.time_first: set[torch.Size] = set()
         self._expected = any(vars(m).get("batch_first") is False for m in modules)
+        self._columns: tuple[torch.Size, tuple[int, ...]] | None = None
         self._unflattened: dict[int, torch.Size] = {}
         # Signals met before their layer are measured both ways. Keys are ids of sizes.
         self._undecided: dict[int, tuple[Size, torch.Size, Size]] = {}
@@ -36,8 +38,19 @@ class Examples:
         ):
             self.time_first.add(sequence.shape[:2])
 
+    def note_product(self, call: Call, signal: Tensor, result: Tensor) -> None:
+        """Learn from a layer whether the examples are columns, and measure it so."""
+        was, self._columns = self._columns, None
+        if call.unit_axis == -2 and call.operation != "conv1d" and signal.dim() == 2:
+            call.source = self.size_of(signal.detach().T)
+            self._columns = result.shape, result.stride()
+        if was or self._columns:
+            call.size = self.size_of(result)
+
     def size_of(self, tensor: Tensor) -> Size:
         """Measure a signal."""
+        if self._columns and self._columns == (tensor.shape, tensor.stride()):
+            tensor = tensor.detach().T
         if tensor.dim() == 2 and (axes := self._unflattened.get(len(tensor))):
             tensor = tensor.detach().unflatten(0, axes)
         if tensor.dim() != 3:

@@ -53,9 +53,11 @@ class Penalties(Interceptor):
         if operation not in _SUMS or len(args) != 2:
             return args
         left, right = args
-        if self._is_penalty(right) and self._may_be_loss(left):
-            return left, self._cut(right)
         in_place = func.__name__ == f"{operation}_"
+        # A running total may start as a plain zero.
+        total = in_place and left.dim() == 0 and not left.requires_grad
+        if self._is_penalty(right) and (total or self._may_be_loss(left)):
+            return left, self._cut(right)
         if self._is_penalty(left) and self._may_be_loss(right) and not in_place:
             return self._cut(left), right
         return args

@@ -14,6 +14,7 @@ from initlab.tracing import calls
 from initlab.tracing.calls import Call
 from initlab.tracing.examples import Examples
 from initlab.tracing.interceptor import Interceptor, unwatched
+from initlab.tracing.losses import Losses
 from initlab.tracing.penalties import Penalties
 from initlab.tracing.provenance import Provenance
 from initlab.tracing.saturation import BOUNDED, saturated_share
@@ -37,8 +38,7 @@ class Recorder(Interceptor):
         calls: The calls in execution order. A backward pass adds their gradients.
         examples: Where the signals keep their examples.
         last_product: The result of the last call that used a weight matrix.
-        predictions: What the model has handed to one of torch's loss functions.
-        losses: Those functions' results and whatever was made of them, by id.
+        losses: The losses that the model computed, and what they scored.
         penalties: The terms of the loss that read no data.
         sequences: The recurrent layers' inputs, whose gradients must be asked for.
         blockers: Each call that multiplied a varying signal by zero, with that zero.
@@ -52,8 +52,7 @@ class Recorder(Interceptor):
         self.calls: list[Call] = []
         self.examples = Examples(parts.modules.values())
         self.last_product: Tensor | None = None
-        self.predictions: list[Tensor] = []
-        self.losses: dict[int, Tensor] = {}
+        self.losses = Losses()
         self.sequences: list[Tensor] = []
         self.blockers: dict[Call, Tensor] = {}
         self.severed: list[object] = []
@@ -64,6 +63,7 @@ class Recorder(Interceptor):
         }
         self.noisy = False
         self._zeros = {id(parts.parameters[name]) for name in zeros}
+        self._parameters = parts.parameters
         self._running = [""]
         self._last_entered = ""
         self._data_entered = False  # Whether a matrix has acted on the data yet.
@@ -119,12 +119,14 @@ class Recorder(Interceptor):
         if operation in calls.CASTS:
             operands = operands[:1]
         weights, signals = self._provenance.follow(operation, operands, result)
-        if operation in calls.LOSSES or self.losses:
-            self._follow_losses(operation, signals, result)
+        self.losses.follow(operation, signals, result)
         if signals and (weights or operation in calls.ACTIVATIONS):
             if isinstance(result, Tensor) and weights:
                 result = self._as_signal(result, operands[0])
             try:
+                if self._completes_a_layer(operation, weights, signals, result):
+                    self._add_bias(self.calls[-1], weights, result)
+                    return result
                 if call := self._record(operation, args, result):
                     if operation in BOUNDED:
                         first = tensors_in(result)[0]
@@ -163,17 +165,6 @@ class Recorder(Interceptor):
         result = dropout(signal, rate) * math.sqrt(1 - rate)
         result.detach().copy_(signal.detach())
         return result
-
-    def _follow_losses(
-        self, operation: str, signals: list[Tensor], result: Any
-    ) -> None:
-        if operation in calls.LOSSES:
-            self.predictions += [
-                t for t in signals if t.requires_grad and measurable(t)
-            ]
-        elif not any(id(signal) in self.losses for signal in signals):
-            return
-        self.losses |= {id(tensor): tensor for tensor in tensors_in(result)}
 
     def _as_signal(self, result: Tensor, first_operand: Tensor) -> Tensor:
         if result is not first_operand and result._base is not None:
@@ -222,6 +213,8 @@ class Recorder(Interceptor):
         call.fan_in, call.unit_axis = calls.layout(
             call.operation, weight, signal, leads
         )
+        if call.fan_in:
+            self.examples.note_product(call, signal, tensors_in(result)[0])
         entering = None if self._data_entered else call.source
         if call.fan_in > 1 and entering and entering.rms:
             self._data_entered = True
@@ -239,15 +232,43 @@ class Recorder(Interceptor):
             if varied and not weight.count_nonzero():
                 self.blockers[call] = weight
 
+    def _completes_a_layer(
+        self,
+        operation: str,
+        weights: tuple[str, ...],
+        signals: list[Tensor],
+        result: Any,
+    ) -> bool:
+        """Say whether a call adds a bias to the product that was just recorded."""
+        if operation not in ("add", "radd") or len(weights) != 1 or not self.calls:
+            return False
+        call = self.calls[-1]
+        reference, _, behind = self._measured.get(id(signals[0]), (None, 0, None))
+        follows = behind is call and reference is not None and reference() is signals[0]
+        is_vector = self._parameters[weights[0]].dim() == 1
+        same_layer = call.module == self._running[-1] and call.shape == result.shape
+        return follows and is_vector and same_layer and call.fan_in > 1
+
+    def _add_bias(self, call: Call, bias: tuple[str, ...], result: Tensor) -> None:
+        """Make ``x @ w + b`` one call, as it is in ``linear``."""
+        call.weights += bias
+        call.size, call.units = self.examples.size_of(result), None
+        self._note_result(call, result)
+        self.last_product = result.detach()
+        call.look_for_equal_units(self.last_product)
+
     def _add(self, operation: str, results: list[Tensor]) -> Call:
         first = results[0]
         call = Call(self._running[-1], operation, self._size(first), first.shape)
         self.calls.append(call)
-        reference = weakref.ref(first)
-        self._measured[id(first)] = (reference, first._version, call)
         self._await_gradient(call, results)
-        self._untouched = reference if call.node else None
+        self._note_result(call, first)
         return call
+
+    def _note_result(self, call: Call, result: Tensor) -> None:
+        reference = weakref.ref(result)
+        self._measured[id(result)] = (reference, result._version, call)
+        self._untouched = reference if call.node else None
 
     def _await_gradient(self, call: Call, results: list[Tensor]) -> None:
         for tensor in results:
@@ -284,6 +305,16 @@ class Recorder(Interceptor):
             return
         if results := [t for t in results if measurable(t)]:
             self._add(kind, results[:1])
+
+
+class Replay(Recorder):
+    """Alter a pass as a recorder does, and measure nothing."""
+
+    def leave(self, name: str, module: nn.Module, output: Any) -> None:
+        """Ignore a module's output."""
+
+    def _record(self, operation: str, args: Sequence[Any], result: Any) -> None:
+        return None
 
 
 def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:

@@ -1,0 +1,170 @@
+"""Writing the same model or loss in another way does not change the findings."""
+
+import copy
+from functools import partial
+from types import MethodType
+
+import pytest
+import torch
+from nets import Net, summary
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from benchmarks.zoo import cases, sweeps
+from benchmarks.zoo.architectures import constant, he, plain, refill
+from initlab import diagnose
+
+# Starts whose verdicts rest on different measurements.
+NAMES = [
+    "He, 3 layers",
+    "zero gamma and zero head",
+    "zero gamma, then ReLU",
+    "both layers of a branch zero",
+    "default, 50 layers",
+    "BatchNorm, 32 layers",
+    "BatchNorm 5, inputs + 30",
+    "RNN, recurrence of std 1",
+    "LSTM, recall step 1",
+    "LSTM, 6 layers",
+    "tanh output, large",
+    "targets + 1000",
+    "two outputs, default",
+    "2 LayerNorm gains, zero",
+]
+CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
+
+
+def decay(model):
+    return 1e-3 * sum(p.square().sum() for p in model.parameters())
+
+
+def decay_in_place(model, value):
+    total = torch.tensor(0.0)
+    for parameter in model.parameters():
+        total += parameter.norm()
+    value += 1e-3 * total
+    return value
+
+
+def with_own_biases(model):
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.bias is not None:
+            layer.forward = MethodType(lambda m, x: x @ m.weight.T + m.bias, layer)
+    return model
+
+
+def beside_a_frozen_copy(model, loss):
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    pair = Net(
+        lambda m, x: (m.student(x), m.teacher(x)), student=model, teacher=teacher
+    )
+    return pair, lambda outputs: loss(outputs[0])
+
+
+def inside(model, run):
+    return Net(lambda m, x: run(m.body, x), body=model)
+
+
+REWRITINGS = {
+    "decay in the loss": lambda m, loss: (m, lambda y: loss(y) + decay(m)),
+    "decay first": lambda m, loss: (m, lambda y: decay(m) + loss(y)),
+    "decay in place": lambda m, loss: (m, lambda y: decay_in_place(m, loss(y))),
+    "decay returned": lambda m, loss: (
+        inside(m, lambda m, x: (m(x), decay(m))),
+        lambda pair: loss(pair[0]) + pair[1],
+    ),
+    "loss returned": lambda m, loss: (inside(m, lambda m, x: loss(m(x))), None),
+    "loss and decay returned": lambda m, loss: (
+        inside(m, lambda m, x: {"loss": loss(m(x)) + decay(m)}),
+        lambda output: output["loss"],
+    ),
+    "loss and output returned": lambda m, loss: (
+        inside(m, lambda m, x: (loss(y := m(x)), y)),
+        lambda pair: pair[0],
+    ),
+    "checkpointed": lambda m, loss: (
+        inside(m, partial(checkpoint, use_reentrant=False)),
+        loss,
+    ),
+    "x @ w + b": lambda m, loss: (with_own_biases(m), loss),
+    "beside a frozen copy": beside_a_frozen_copy,
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("rewriting", REWRITINGS)
+def test_the_findings_are_those_of_the_plain_model(name, rewriting):
+    model = CASES[name].build(0)
+    x, y = CASES[name].task.draw()
+    loss = partial(CASES[name].task.loss_against, y)
+    expected = summary(diagnose(model, x, loss=loss))
+    model, loss = REWRITINGS[rewriting](model, loss)
+    assert summary(diagnose(model, x, loss=loss)) == expected
+
+
+def test_a_loss_for_each_example_does_not_hide_large_scores(x):
+    model, labels = plain(3), torch.randint(10, (32,))
+    nn.init.normal_(model[-1].weight, std=30)
+    losses = inside(model, lambda m, x: cross_entropy(m(x), labels, reduction="none"))
+    assert summary(diagnose(losses, x, loss=torch.mean)) == [("error", "output-scale")]
+
+
+def test_a_side_loss_is_not_taken_for_the_output(x):
+    def run(m, x):
+        code = m.encode(x)
+        return (
+            mse_loss(code, code.detach() + 1000) / 1e6 + m.decode(code).square().mean()
+        )
+
+    assert diagnose(Net(run, encode=nn.Linear(64, 8), decode=nn.Linear(8, 64)), x).ok
+
+
+def test_decay_does_not_hide_a_body_that_is_cut_off(x):
+    model = Net(
+        lambda m, x: m.head(m.body(x).detach()), body=plain(4), head=nn.Linear(10, 2)
+    )
+    report = diagnose(model, x, loss=lambda y: y.square().mean() + decay(model))
+    assert summary(report) == [("error", "no-gradient")]
+
+
+def test_a_penalty_whose_gradient_is_nan_is_still_an_error(x):
+    model = refill(plain(3), {"4.weight": constant(0)})
+
+    def loss(y):
+        return mse_loss(y, x[:, :10]) + model[4].weight.square().sum(1).sqrt().sum()
+
+    assert summary(diagnose(model, x, loss=loss)) == [("error", "non-finite")]
+
+
+SAVING_PRODUCTS = partial(
+    create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+)
+
+
+@pytest.mark.parametrize("options", [{}, {"context_fn": SAVING_PRODUCTS}])
+def test_a_checkpoint_gives_the_same_report_through_dropout_and_zeros(x, options):
+    last = nn.Dropout(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4)
+    model = refill(nn.Sequential(*plain(3)[:-1], *last), {"5.weight": constant(0)})
+    saving = inside(model, partial(checkpoint, use_reentrant=False, **options))
+    expected = diagnose(inside(model, lambda m, x: m(x)), x)
+    assert diagnose(saving, x).to_dict() == expected.to_dict()
+
+
+@pytest.mark.parametrize("examples", [32, 64])  # The second makes every signal square.
+@pytest.mark.parametrize("init", [he, None])
+def test_examples_may_be_the_columns_of_a_product(examples, init):
+    torch.manual_seed(0)
+    model, x = plain(14, init), torch.randn(examples, 64)
+
+    def by_column(layers, x):
+        x = x.T
+        for layer in layers:
+            linear = isinstance(layer, nn.Linear)
+            x = layer.weight @ x + layer.bias[:, None] if linear else layer(x)
+        return x.T
+
+    expected, report = diagnose(model, x), diagnose(inside(model, by_column), x)
+    assert summary(report) == summary(expected) == [("error", "vanishing")] * (not init)
+    variations = [row.variation for row in report.layers[: len(model)]]
+    assert variations == pytest.approx([row.variation for row in expected.layers], 0.01)
