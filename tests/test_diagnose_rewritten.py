@@ -8,11 +8,11 @@ import pytest
 import torch
 from nets import Net, summary
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, l1_loss, mse_loss, triplet_margin_loss
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from benchmarks.zoo import cases, sweeps
-from benchmarks.zoo.architectures import constant, he, plain, refill
+from benchmarks.zoo.architectures import constant, he, normal, plain, refill
 from initlab import diagnose
 
 # Starts whose verdicts rest on different measurements.
@@ -168,3 +168,80 @@ def test_examples_may_be_the_columns_of_a_product(examples, init):
     assert summary(report) == summary(expected) == [("error", "vanishing")] * (not init)
     variations = [row.variation for row in report.layers[: len(model)]]
     assert variations == pytest.approx([row.variation for row in expected.layers], 0.01)
+
+
+def test_rows_that_a_learned_adjacency_mixes_stay_the_examples(x):
+    edges = nn.Parameter(torch.eye(32) + torch.rand(32, 32) / 32)
+    model = Net(lambda m, x: m.edges @ m.body(x), edges=edges, body=plain(12, None))
+    assert summary(diagnose(model, x)) == [("error", "vanishing")]
+
+
+@pytest.mark.parametrize("pixels", [1, 640])
+def test_the_units_of_an_output_do_not_matter_if_the_loss_divides_them_out(x, pixels):
+    labels, boxes = torch.randint(10, (32,)), torch.rand(32, 4)
+
+    def run(m, x):
+        error = l1_loss(pixels * m.locate(x).sigmoid(), pixels * boxes) / pixels
+        return cross_entropy(m.classify(x), labels) + error
+
+    model = Net(run, classify=plain(3), locate=nn.Linear(64, 4))
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_loss_on_distances_does_not_earn_large_outputs(x):
+    def run(m, *three):
+        return triplet_margin_loss(*map(m.embed, three))
+
+    batch = x, x + torch.randn_like(x), torch.randn_like(x)
+    assert diagnose(Net(run, embed=plain(3)), *batch).ok
+    report = diagnose(Net(run, embed=plain(3, normal(1))), *batch)
+    assert summary(report) == [("error", "exploding")]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_routes_by_the_same_noise_twice(x, reentrant):
+    def route(m, h):
+        chosen = (m.gate(h) + torch.randn(32, 2)).argmax(1).nonzero()[:, 0]
+        return h.index_add(0, chosen, m.expert(h[chosen]))
+
+    def run(m, x):
+        return checkpoint(route, m, m.stem(x), use_reentrant=reentrant)
+
+    parts = {
+        "stem": nn.Linear(64, 8),
+        "gate": nn.Linear(8, 2),
+        "expert": nn.Linear(8, 8),
+    }
+    expected = diagnose(Net(lambda m, x: route(m, m.stem(x)), **parts), x)
+    assert diagnose(Net(run, **parts), x).layers == expected.layers
+
+
+def test_the_loss_may_hold_a_reentrant_checkpoint(x):
+    def loss(y):
+        return checkpoint(torch.square, y, use_reentrant=True).mean()
+
+    assert diagnose(plain(3), x, loss=loss).findings == ()
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x: x * (torch.rand_like(x) > 0.2) / 0.8,
+        lambda x: (torch.rand(x.shape) > 0.2).float() * x / 0.8,
+        lambda x: x.clone().mul_(torch.empty_like(x).bernoulli_(0.8).div_(0.8)),
+        lambda x: x * torch.bernoulli(torch.full_like(x, 0.8)) / 0.8,
+    ],
+)
+@pytest.mark.parametrize("init", [he, None])
+def test_dropout_may_be_written_by_hand(x, drop, init):
+    layers = [*plain(12, init)]
+
+    def with_dropout(drop):
+        after = Net(lambda m, x: drop(x.relu()))
+        return nn.Sequential(*(after if type(m) is nn.ReLU else m for m in layers))
+
+    expected = diagnose(with_dropout(partial(nn.functional.dropout, p=0.2)), x)
+    report = diagnose(with_dropout(drop), x)
+    assert summary(report) == summary(expected) == [("error", "vanishing")] * (not init)
+    first, like = report.layers[0].gradient, expected.layers[0].gradient
+    assert 0.5 < first / like < 2

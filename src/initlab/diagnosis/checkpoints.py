@@ -32,21 +32,23 @@ def _checkpoint(run: Callable[..., Any], keep_rng: bool, *args: Any) -> Any:
 def replayed(parts: Parts, recorder: Recorder) -> AbstractContextManager[object]:
     """Have each block recomputed as it was recorded, with its zero weights at zero.
 
-    A recorder alters dropout and recurrent layers, and by the time of the backward
-    pass those zeros have been filled with noise.
+    A recorder alters dropout, noise and recurrent layers, and by the time of the
+    backward pass those zeros have been filled with noise.
     """
     # Torch has no public way to reach the function that it keeps for later.
     original = of_torch._checkpoint_without_reentrant_generator
 
     def stand_in(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def again(*args: Any, **kwargs: Any) -> Any:
-            with _at_zero(zeros), Replay(parts, ()).watching():
+            with _at_zero(zeros), Replay(parts, shared).watching():
                 return run(*args, **kwargs)
 
-        earlier = len(recorder.blockers)
+        earlier_zeros, earlier_draws = len(recorder.blockers), len(recorder.shared)
         zeros: list[Tensor] = []
+        shared: list[torch.Size] = []
         yield from original(again, *args, **kwargs)
-        zeros += islice(recorder.blockers.values(), earlier, None)
+        zeros += islice(recorder.blockers.values(), earlier_zeros, None)
+        shared += recorder.shared[earlier_draws:]
 
     return patch.object(of_torch, original.__name__, stand_in)
 

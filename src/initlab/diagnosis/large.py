@@ -9,7 +9,13 @@ from initlab.diagnosis import measures, outputs
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.remedies import REDRAW, Remedy, for_the_jump
 from initlab.diagnosis.report import Finding, severity_of
-from initlab.diagnosis.thresholds import ORDINARY, OUTPUT_PEAK, SATURATION, SIGNAL
+from initlab.diagnosis.thresholds import (
+    MINOR_SHARE,
+    ORDINARY,
+    OUTPUT_PEAK,
+    SATURATION,
+    SIGNAL,
+)
 from initlab.tracing import Call, measurable, size_of
 
 
@@ -27,7 +33,7 @@ def too_large(evidence: Evidence) -> Finding | None:
     # A result much larger than any output has been normalized on the way.
     bare = [h for h in heads if squashed or h.spread <= 2 * output.spread]
     head = max(bare or heads, key=lambda call: call.size.rms)
-    peaks = (outputs.peak(tensor, run.masks) for tensor in run.scores)
+    peaks = (outputs.peak(tensor, run.masks) for tensor in _telling_scores(run, heads))
     peak = max([*peaks, 2 * head.spread * squashed])
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
@@ -74,6 +80,14 @@ def too_large(evidence: Evidence) -> Finding | None:
         message += " They may be right, as in a trained model: pass loss= to check."
     module, fix, chapter = _for_output(heads, head, output, peak, run)
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
+
+
+def _telling_scores(run: Pass, heads: list[Call]) -> list[Tensor]:
+    """Leave out an output that is large only by its units or by a mask."""
+    if run.growth is None or max(head.spread for head in heads) > ORDINARY / 2:
+        return run.scores
+    shares = zip(run.scores, run.growth.shares, strict=True)
+    return [score for score, share in shares if abs(share) > MINOR_SHARE]
 
 
 def _for_growth(first: Call, run: Pass) -> Remedy:

@@ -154,7 +154,11 @@ def squared_error(run: Pass, head: Call) -> bool:
 
 def size_is_earned(run: Pass) -> bool:
     """Say whether the loss wants outputs larger about as often as smaller."""
-    return run.growth is not None and run.growth.stake > max(1, 2 * run.growth.degree)
+    if run.growth is None:
+        return False
+    degree, stake, _, proportional = run.growth
+    # Under a loss on distances the terms cancel too, however wrong the outputs are.
+    return stake > max(1, 2 * degree) and not proportional
 
 
 def loss_is_flat(run: Pass) -> bool:

@@ -59,7 +59,7 @@ def recorded_objective(
 ) -> tuple[Objective, list[Tensor]]:
     """Return the objective less its penalties, and the outputs that are to be judged.
 
-    If the model returns a loss and not the predictions behind it, they take its place.
+    If the model returns the loss and not its predictions, they take its place.
     """
     returned = recorder.penalties.without(float_tensors(output))
     others = [
@@ -75,7 +75,7 @@ def recorded_objective(
     else:
         with recorder.penalties.watching():
             objective = plain_objective(output, loss)
-    return objective, hidden + others if hidden else returned
+    return objective, hidden + others if hidden and objective.is_loss else returned
 
 
 def float_tensors(output: object) -> list[Tensor]:

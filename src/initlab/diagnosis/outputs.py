@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from initlab.diagnosis.thresholds import ORDINARY
 from initlab.tracing.sizes import MASKED, norm, real
 
 
@@ -39,20 +40,30 @@ class Growth(NamedTuple):
             cross-entropy.
         stake: The same with no cancelling between entries. A loss that is flat in
             its outputs has little.
+        shares: Each output's part of the degree.
+        proportional: Whether the loss is large, and every example's part of it would
+            shrink in step with the outputs.
     """
 
     degree: float
     stake: float
+    shares: list[float]
+    proportional: bool
 
 
 def growth(loss: Tensor, scores: list[tuple[Tensor, Tensor]]) -> Growth | None:
     """Measure a loss, given each output that it uses and the gradient there."""
     if not scores or not (value := loss.item()):
         return None
-    slope = stake = 0.0
+    shares, stake = [], 0.0
+    by_example: dict[int, Tensor] = {}
     for output, gradient in scores:
         values, pull = real(output), real(gradient)
-        slope += (values * pull).nansum().item()
+        rows = (values * pull).reshape(len(values), -1).nansum(1).cpu() / value
+        by_example[len(rows)] = by_example.get(len(rows), 0) + rows
+        shares.append(rows.sum().item())
         unmasked = values.where(values > MASKED, 0)
         stake += (_unshifted(unmasked) * pull).abs_().nansum().item()
-    return Growth(slope / value, stake / abs(value))
+    degree, gross = sum(shares), sum(r.abs().sum().item() for r in by_example.values())
+    proportional = value > ORDINARY and 0.9 < degree and gross < 1.1
+    return Growth(degree, stake / abs(value), shares, proportional)

@@ -133,8 +133,8 @@ class Probe:
     @contextmanager
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
         torch.clear_autocast_cache()  # It would serve the weights before a trial step.
-        with borrowed(self.batch) as (args, kwargs):
-            with watching, never_reentrant():
+        with borrowed(self.batch) as (args, kwargs), never_reentrant():
+            with watching:
                 output = self.parts.modules[""](*args, **kwargs)
             yield output
 

@@ -45,6 +45,8 @@ SOFTMAX_SATURATION = Limits(0.5, 0.6)
 ORDINARY = 10.0
 # One step that multiplies the signal by more than this is to blame for its size.
 JUMP = 4.0
+# An output whose size explains less of the loss than this does no harm by that size.
+MINOR_SHARE = 0.25
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
 # A time step with this share of the largest gradient is not learned from. Short

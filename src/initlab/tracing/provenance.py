@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,12 @@ from initlab.guards import Parts, tensors_in
 from initlab.tracing.calls import ENTRYWISE
 
 _GAUSSIAN = {"randn", "randn_like", "normal"}
+_COINS = {"rand", "rand_like", "uniform", "bernoulli"}
 # These make a tensor from nothing, or from another's shape alone.
 _FACTORIES = {
     *("randn", "rand", "ones", "eye", "full", "empty", "arange", "linspace"),
     *("randn_like", "rand_like", "ones_like", "empty_like", "new_ones", "new_empty"),
-    *("zeros", "zeros_like", "new_zeros"),
+    *("zeros", "zeros_like", "new_zeros", "full_like"),
 }
 
 
@@ -36,6 +38,7 @@ class Provenance:
         }
         self.noise: dict[int, Tensor] = {}
         self._made: dict[int, Tensor] = {}  # From factories alone; includes the noise.
+        self._tossed: set[int] = set()  # Those of them that come from a uniform draw.
 
     def follow(
         self, operation: str, operands: list[Tensor], result: object
@@ -89,6 +92,20 @@ class Provenance:
                 noise.data[1:] = noise.data[:1]
         return True
 
+    def dropout_mask(self, factors: Sequence[Any]) -> Tensor | None:
+        """Find a factor that zeroes random parts of the other, a learned signal."""
+        if not self._tossed or len(factors) != 2:
+            return None
+        mask, signal = factors if id(factors[0]) in self._tossed else factors[::-1]
+        learned = isinstance(signal, Tensor) and signal.requires_grad
+        if id(mask) not in self._tossed or not learned or id(signal) in self.own:
+            return None
+        with suppress(RuntimeError):  # Inside vmap.
+            fits = torch.broadcast_shapes(mask.shape, signal.shape) == signal.shape
+            if fits and torch.is_grad_enabled() and mask.min() == 0 < mask.max():
+                return cast(Tensor, mask)
+        return None
+
     def _note_if_made(
         self, operation: str, operands: list[Tensor], result: Tensor
     ) -> None:
@@ -96,6 +113,8 @@ class Provenance:
             self._unmake(result)  # The operation may have been in place.
             return
         self._made[id(result)] = result
+        if operation in _COINS or any(id(t) in self._tossed for t in operands):
+            self._tossed.add(id(result))
         noisy = operation in _GAUSSIAN or any(id(t) in self.noise for t in operands)
         if noisy and result.is_floating_point():
             self.noise[id(result)] = result
@@ -104,6 +123,7 @@ class Provenance:
         for key in (id(tensor), id(tensor._base)):
             self._made.pop(key, None)
             self.noise.pop(key, None)
+            self._tossed.discard(key)
 
     def _alters_weight(self, operands: list[Tensor]) -> bool:
         """Say whether these are a weight, and constants no larger than it."""

@@ -1,8 +1,7 @@
 """Turn a forward pass into a list of measured calls."""
 
-import math
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from initlab.guards import Parts, tensors_in
-from initlab.tracing import calls
+from initlab.tracing import calls, dropout
 from initlab.tracing.calls import Call
 from initlab.tracing.examples import Examples
 from initlab.tracing.interceptor import Interceptor, unwatched
@@ -45,6 +44,7 @@ class Recorder(Interceptor):
         severed: The graph nodes whose results were detached.
         unmeasured: The modules in which a result could not be read.
         noisy: Whether any dropout or sampled noise was left out.
+        shared: For each draw of noise that the examples shared, how many they were.
     """
 
     def __init__(self, parts: Parts, zeros: Collection[str]) -> None:
@@ -62,6 +62,7 @@ class Recorder(Interceptor):
             if isinstance(module, torch.jit.ScriptModule)
         }
         self.noisy = False
+        self.shared: list[torch.Size] = []
         self._zeros = {id(parts.parameters[name]) for name in zeros}
         self._parameters = parts.parameters
         self._running = [""]
@@ -91,12 +92,10 @@ class Recorder(Interceptor):
         """Run a torch function; record it if it uses a weight or is an activation."""
         self._untouched = None
         args = self.penalties.cut_from(operation, func, args)
-        if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
-            func, kwargs = nn.functional.dropout, {"p": args[1], "training": args[2]}
-            args = args[:1]
-        dropping = operation in calls.DROPOUT and kwargs.get("training") and kwargs["p"]
-        if dropping and id(args[0]) not in self._own:
-            return self._drop_gradient_only(func, args[0], kwargs["p"])
+        dropped = dropout.gradient_only(operation, func, args, kwargs, self._provenance)
+        if dropped is not None:
+            self.noisy = True
+            return dropped
         if operation in calls.RECURRENT:
             args = (_with_own_gradient(args[0]), *args[1:])
             if _takes_time_first(args):
@@ -104,10 +103,10 @@ class Recorder(Interceptor):
         elif operation == "setitem":
             self._provenance.overwritten(args[0])
         elif self._provenance.noise and operation in calls.ARITHMETIC:
-            # Before any layer has run, noise is the data, as it is for a generator.
-            if self.last_product is not None:
-                examples = self.last_product.shape[:1]
-                self.noisy |= self._provenance.share_noise(args, examples)
+            for examples in self._example_counts():
+                if self._provenance.share_noise(args, examples):
+                    self.noisy = True
+                    self.shared.append(examples)
         elif operation in ("detach", "data"):
             self.severed += [tensor.grad_fn for tensor in args[:1]]
         elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
@@ -156,15 +155,9 @@ class Recorder(Interceptor):
             self.unmeasured.add(name)
         self._running.pop()
 
-    def _drop_gradient_only(
-        self, dropout: Callable[..., Tensor], signal: Tensor, rate: float
-    ) -> Tensor:
-        # Forward, the noise would pass for variation across examples. Backward it
-        # stays, at unit gain, because it is what parts identical units.
-        self.noisy = True
-        result = dropout(signal, rate) * math.sqrt(1 - rate)
-        result.detach().copy_(signal.detach())
-        return result
+    def _example_counts(self) -> Iterable[torch.Size]:
+        # Before any layer has run, noise is the data, as it is for a generator.
+        return [] if self.last_product is None else [self.last_product.shape[:1]]
 
     def _as_signal(self, result: Tensor, first_operand: Tensor) -> Tensor:
         if result is not first_operand and result._base is not None:
@@ -308,7 +301,14 @@ class Recorder(Interceptor):
 
 
 class Replay(Recorder):
-    """Alter a pass as a recorder does, and measure nothing."""
+    """Alter a pass as a recorder did, given its ``shared``, and measure nothing."""
+
+    def __init__(self, parts: Parts, shared: Iterable[torch.Size]) -> None:
+        super().__init__(parts, ())
+        self._counts = set(shared)
+
+    def _example_counts(self) -> Iterable[torch.Size]:
+        return self._counts
 
     def leave(self, name: str, module: nn.Module, output: Any) -> None:
         """Ignore a module's output."""

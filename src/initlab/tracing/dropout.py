@@ -1,0 +1,48 @@
+"""Apply dropout to the gradient alone.
+
+Forward, its noise would pass for variation across examples. Backward it stays, at unit
+gain, because it is what parts identical units.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from initlab.tracing.calls import DROPOUT
+from initlab.tracing.provenance import Provenance
+
+
+def gradient_only(
+    operation: str,
+    func: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    provenance: Provenance,
+) -> Tensor | None:
+    """Return the result of a call if it is dropout on a signal, and otherwise None."""
+    if operation == "mul":
+        mask = provenance.dropout_mask(args)
+        return None if mask is None else _by_hand(func, args, mask)
+    if operation not in DROPOUT or id(args[0]) in provenance.own:
+        return None
+    if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
+        func, kwargs = functional.dropout, {"p": args[1], "training": args[2]}
+    if not (kwargs.get("training") and kwargs["p"]):
+        return None
+    result: Tensor = func(args[0], kwargs["p"]) * math.sqrt(1 - kwargs["p"])
+    result.detach().copy_(args[0].detach())
+    return result
+
+
+def _by_hand(
+    multiply: Callable[..., Tensor], factors: Sequence[Tensor], mask: Tensor
+) -> Tensor:
+    values = mask.float()
+    mean = values.mean()
+    result = multiply(*(mean if factor is mask else factor for factor in factors))
+    unit = (values / values.square().mean().sqrt()).to(result.dtype)
+    result.register_hook(lambda gradient: None if gradient is None else gradient * unit)
+    return result
