@@ -1,6 +1,7 @@
 """Writing the same model or loss in another way does not change the findings."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import MethodType
 
@@ -245,3 +246,48 @@ def test_dropout_may_be_written_by_hand(x, drop, init):
     assert summary(report) == summary(expected) == [("error", "vanishing")] * (not init)
     first, like = report.layers[0].gradient, expected.layers[0].gradient
     assert 0.5 < first / like < 2
+
+
+def test_a_mask_still_sets_the_type_of_its_product(x):
+    def run(m, x):
+        mask = (torch.rand(32, 64) > 0.2).float()
+        return m.head(mask * m.stem(x.bfloat16()))
+
+    model = Net(run, stem=nn.Linear(64, 64).bfloat16(), head=nn.Linear(64, 4))
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_product_may_be_written_into_its_mask(x):
+    def run(m, x):
+        kept = torch.empty(32, 64).bernoulli_(0.8)
+        kept.mul_(m.stem(x))
+        return m.head(kept)
+
+    model = Net(run, stem=nn.Linear(64, 64), head=nn.Linear(64, 4))
+    assert diagnose(model, x).findings == ()
+
+
+def test_a_large_factor_is_not_excused_by_being_spread_over_many_outputs(x):
+    heads = nn.ModuleList(nn.Linear(64, 10) for _ in range(8))
+    model = Net(lambda m, x: [200 * head(x) for head in m.heads], heads=heads)
+    loss = partial(cross_entropy, target=torch.randint(10, (32,)))
+    report = diagnose(model, x, loss=lambda outputs: sum(map(loss, outputs)))
+    assert summary(report) == [("error", "output-scale")]
+
+
+def test_a_checkpoint_in_another_thread_keeps_its_gradient(x):
+    def work():
+        ones = torch.ones(64, requires_grad=True)
+        dropped = nn.Sequential(nn.Dropout(), nn.Tanh())
+        y = checkpoint(dropped, ones, use_reentrant=False)
+        y.sum().backward()
+        return ones.grad, 2 * (y != 0) * (1 - y.detach() ** 2)
+
+    def run(m, x):
+        with ThreadPoolExecutor() as pool:
+            results.append(pool.submit(work).result())
+        return m.body(x)
+
+    results = []
+    diagnose(Net(run, body=plain(3)), x)
+    torch.testing.assert_close(*results[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
+from threading import get_ident
 from typing import Any
 from unittest.mock import patch
 
@@ -37,6 +38,7 @@ def replayed(parts: Parts, recorder: Recorder) -> AbstractContextManager[object]
     """
     # Torch has no public way to reach the function that it keeps for later.
     original = of_torch._checkpoint_without_reentrant_generator
+    thread = get_ident()
 
     def stand_in(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def again(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +48,7 @@ def replayed(parts: Parts, recorder: Recorder) -> AbstractContextManager[object]
         earlier_zeros, earlier_draws = len(recorder.blockers), len(recorder.shared)
         zeros: list[Tensor] = []
         shared: list[torch.Size] = []
-        yield from original(again, *args, **kwargs)
+        yield from original(again if get_ident() == thread else run, *args, **kwargs)
         zeros += islice(recorder.blockers.values(), earlier_zeros, None)
         shared += recorder.shared[earlier_draws:]
 

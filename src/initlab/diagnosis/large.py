@@ -33,8 +33,7 @@ def too_large(evidence: Evidence) -> Finding | None:
     # A result much larger than any output has been normalized on the way.
     bare = [h for h in heads if squashed or h.spread <= 2 * output.spread]
     head = max(bare or heads, key=lambda call: call.size.rms)
-    peaks = (outputs.peak(tensor, run.masks) for tensor in _telling_scores(run, heads))
-    peak = max([*peaks, 2 * head.spread * squashed])
+    peak = max([*_telling_peaks(run, heads), 2 * head.spread * squashed])
     # Only what layers take in and give out: another tensor may be an additive mask.
     layers = [call for call in run.calls if call.fan_in or "norm" in call.operation]
     largest = max(size.rms for c in layers for size in (c.size, c.source) if size)
@@ -82,12 +81,14 @@ def too_large(evidence: Evidence) -> Finding | None:
     return Finding("output-scale", severity, module, message, peak, 1, fix, chapter)
 
 
-def _telling_scores(run: Pass, heads: list[Call]) -> list[Tensor]:
-    """Leave out an output that is large only by its units or by a mask."""
+def _telling_peaks(run: Pass, heads: list[Call]) -> list[float]:
+    """Measure the outputs, but not those that are large only by units or a mask."""
+    peaks = [outputs.peak(tensor, run.masks) for tensor in run.scores]
     if run.growth is None or max(head.spread for head in heads) > ORDINARY / 2:
-        return run.scores
-    shares = zip(run.scores, run.growth.shares, strict=True)
-    return [score for score, share in shares if abs(share) > MINOR_SHARE]
+        return peaks
+    shares = zip(peaks, run.growth.shares, strict=True)
+    cost = sum(abs(share) for peak, share in shares if peak > OUTPUT_PEAK.warning)
+    return [peak for peak in peaks if peak <= OUTPUT_PEAK.warning or cost > MINOR_SHARE]
 
 
 def _for_growth(first: Call, run: Pass) -> Remedy:

@@ -45,7 +45,7 @@ SOFTMAX_SATURATION = Limits(0.5, 0.6)
 ORDINARY = 10.0
 # One step that multiplies the signal by more than this is to blame for its size.
 JUMP = 4.0
-# An output whose size explains less of the loss than this does no harm by that size.
+# Outputs whose size explains less of the loss than this do no harm by that size.
 MINOR_SHARE = 0.25
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6

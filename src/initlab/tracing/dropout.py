@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,7 +26,9 @@ def gradient_only(
     """Return the result of a call if it is dropout on a signal, and otherwise None."""
     if operation == "mul":
         mask = provenance.dropout_mask(args)
-        return None if mask is None else _by_hand(func, args, mask)
+        if mask is None or (mask is args[0] and func.__name__ == "mul_"):
+            return None
+        return _by_hand(func, args, mask)
     if operation not in DROPOUT or id(args[0]) in provenance.own:
         return None
     if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
@@ -41,7 +44,8 @@ def _by_hand(
     multiply: Callable[..., Tensor], factors: Sequence[Tensor], mask: Tensor
 ) -> Tensor:
     values = mask.float()
-    mean = values.mean()
+    # With the mask's shape, so that the product has the type that it would have had.
+    mean = values.mean().to(torch.result_type(*factors)).expand_as(mask)
     result = multiply(*(mean if factor is mask else factor for factor in factors))
     unit = (values / values.square().mean().sqrt()).to(result.dtype)
     result.register_hook(lambda gradient: None if gradient is None else gradient * unit)
