@@ -118,7 +118,10 @@ def test_a_side_loss_is_not_taken_for_the_output(x):
             mse_loss(code, code.detach() + 1000) / 1e6 + m.decode(code).square().mean()
         )
 
-    assert diagnose(Net(run, encode=nn.Linear(64, 8), decode=nn.Linear(8, 64)), x).ok
+    model = Net(run, encode=nn.Linear(64, 8), decode=nn.Linear(8, 64))
+    assert diagnose(model, x).ok
+    refill(model.decode, {"weight": normal(100)})
+    assert summary(diagnose(model, x)) == [("error", "output-scale")]
 
 
 def test_decay_does_not_hide_a_body_that_is_cut_off(x):
