@@ -59,7 +59,7 @@ def saturation(evidence: Evidence) -> Finding | None:
         return SOFTMAX_SATURATION if call.operation in ATTENTION else SATURATION
 
     # With no gradient to block, a function is only preprocessing the data.
-    passed = (call for call in run.calls if call.gradient is not None)
+    passed = [call for call in run.calls if call.gradient is not None]
     flat = [call for call in passed if call.saturated > limits(call).warning]
     if not flat:
         return None
@@ -72,8 +72,8 @@ def saturation(evidence: Evidence) -> Finding | None:
     )
     _, fix, chapter = for_the_jump(evidence, first) or _remedy(first)
     # One attention or recurrent call stands for many: it acts at every position.
-    mixers = [c for c in run.calls[:-1] if c.operation in GATES and len(c.shape) > 2]
-    mixers = [call for call in mixers if call.gradient is not None]
+    inner = (call for call in passed if call is not run.calls[-1])
+    mixers = [call for call in inner if call.operation in GATES and len(call.shape) > 2]
     most = len(mixers) <= 2 and any(call in mixers for call in stuck)
     severity = severity_of(len(stuck) > 1 or most)
     return Finding(

@@ -62,20 +62,15 @@ def recorded_objective(
     If the model returns the loss and not its predictions, they take its place.
     """
     returned = recorder.penalties.without(float_tensors(output))
-    others = [
-        tensor for tensor in returned if id(tensor) not in recorder.losses.results
-    ]
-    hidden = (
-        _hidden_predictions(others, recorder) if len(others) < len(returned) else []
-    )
+    live = [tensor for tensor in returned if tensor.requires_grad]
     if loss is None and returned:
-        live = [tensor for tensor in returned if tensor.requires_grad]
-        own_loss = bool(hidden) and [tensor.numel() for tensor in live] == [1]
-        objective = Objective(live if own_loss else returned, own_loss)
-    else:
-        with recorder.penalties.watching():
-            objective = plain_objective(output, loss)
-    return objective, hidden + others if hidden and objective.is_loss else returned
+        one_number = [tensor.numel() for tensor in live] == [1]
+        if one_number and (judged := _with_predictions(returned, recorder)):
+            return Objective(live, True), judged
+        return Objective(returned, False), returned
+    judged = _with_predictions(returned, recorder)
+    with recorder.penalties.watching():
+        return plain_objective(output, loss), judged or returned
 
 
 def float_tensors(output: object) -> list[Tensor]:
@@ -83,16 +78,19 @@ def float_tensors(output: object) -> list[Tensor]:
     return [tensor for tensor in tensors_in(output) if measurable(tensor)]
 
 
-def _hidden_predictions(returned: list[Tensor], recorder: Recorder) -> list[Tensor]:
-    """Return what the model's own loss scores, unless it returns that as well."""
+def _with_predictions(returned: list[Tensor], recorder: Recorder) -> list[Tensor]:
+    """Swap a model's own losses for what they score, if it does not return that."""
+    others = [t for t in returned if id(t) not in recorder.losses.results]
+    if len(others) == len(returned):
+        return []
     predictions = [*recorder.losses.predictions.values()]
     scored = nodes_behind(tensor.grad_fn for tensor in predictions)
-    shown = nodes_behind(t.grad_fn for t in returned if t.grad_fn in scored)
+    shown = nodes_behind(t.grad_fn for t in others if t.grad_fn in scored)
     last = next((call.node for call in reversed(recorder.calls) if call.fan_in), None)
     # A loss that leaves out the last layer is a side term, as a codebook's is.
     if last not in scored or last in shown:
         return []
-    return predictions
+    return predictions + others
 
 
 def _random_projection(end: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ class Examples:
         self.time_first: set[torch.Size] = set()
         self._expected = any(vars(m).get("batch_first") is False for m in modules)
         self._columns: tuple[torch.Size, tuple[int, ...]] | None = None
-        self._any_product = False
         self._unflattened: dict[int, torch.Size] = {}
         # Signals met before their layer are measured both ways. Keys are ids of sizes.
         self._undecided: dict[int, tuple[Size, torch.Size, Size]] = {}
@@ -39,19 +38,20 @@ class Examples:
         ):
             self.time_first.add(sequence.shape[:2])
 
-    def note_product(self, call: Call, signal: Tensor, result: Tensor) -> None:
+    def note_product(
+        self, call: Call, signal: Tensor, result: Tensor, first: bool
+    ) -> None:
         """Learn from a layer whether the examples are columns, and measure it so."""
         was, self._columns = self._columns, None
         leads = (
             call.unit_axis == -2 and call.operation != "conv1d" and signal.dim() == 2
         )
         # Otherwise it mixes the rows of an earlier layer, as a graph's adjacency does.
-        if leads and (was or signal.stride(0) == 1 or not self._any_product):
+        if leads and (was or signal.stride(0) == 1 or first):
             call.source = self.size_of(signal.detach().T)
             self._columns = result.shape, result.stride()
         if was or self._columns:
             call.size = self.size_of(result)
-        self._any_product = True
 
     def size_of(self, tensor: Tensor) -> Size:
         """Measure a signal."""

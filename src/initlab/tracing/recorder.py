@@ -207,7 +207,8 @@ class Recorder(Interceptor):
             call.operation, weight, signal, leads
         )
         if call.fan_in:
-            self.examples.note_product(call, signal, tensors_in(result)[0])
+            first = self.last_product is None
+            self.examples.note_product(call, signal, tensors_in(result)[0], first)
         entering = None if self._data_entered else call.source
         if call.fan_in > 1 and entering and entering.rms:
             self._data_entered = True
@@ -236,8 +237,7 @@ class Recorder(Interceptor):
         if operation not in ("add", "radd") or len(weights) != 1 or not self.calls:
             return False
         call = self.calls[-1]
-        reference, _, behind = self._measured.get(id(signals[0]), (None, 0, None))
-        follows = behind is call and reference is not None and reference() is signals[0]
+        follows = self._call_behind(signals[0], overwritten=True) is call
         is_vector = self._parameters[weights[0]].dim() == 1
         same_layer = call.module == self._running[-1] and call.shape == result.shape
         return follows and is_vector and same_layer and call.fan_in > 1
@@ -270,11 +270,13 @@ class Recorder(Interceptor):
                 call.node = call.node or node
                 node.register_prehook(partial(call.receive, tensor.output_nr))
 
-    def _call_behind(self, tensor: Tensor) -> Call | None:
+    def _call_behind(self, tensor: Tensor, overwritten: bool = False) -> Call | None:
+        """Find the call that made a tensor; one changed since needs ``overwritten``."""
         if id(tensor) not in self._measured:
             return None
         reference, version, call = self._measured[id(tensor)]
-        return call if reference() is tensor and version == tensor._version else None
+        usable = overwritten or version == tensor._version
+        return call if reference() is tensor and usable else None
 
     def _size(self, tensor: Tensor) -> Size:
         call = self._call_behind(tensor)
