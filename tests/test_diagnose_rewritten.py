@@ -3,7 +3,6 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import MethodType
 
 import pytest
 import torch
@@ -48,13 +47,6 @@ def decay_in_place(model, value):
     return value
 
 
-def with_own_biases(model):
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.bias is not None:
-            layer.forward = MethodType(lambda m, x: x @ m.weight.T + m.bias, layer)
-    return model
-
-
 def beside_a_frozen_copy(model, loss):
     teacher = copy.deepcopy(model).requires_grad_(False)
     pair = Net(
@@ -88,7 +80,6 @@ REWRITINGS = {
         inside(m, partial(checkpoint, use_reentrant=False)),
         loss,
     ),
-    "x @ w + b": lambda m, loss: (with_own_biases(m), loss),
     "beside a frozen copy": beside_a_frozen_copy,
 }
 

@@ -44,9 +44,12 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     freeze a pretrained part first. Freeze too a layer whose output should stay small,
     such as a flow's log-scale, and check the result with :func:`diagnose`.
 
+    * A layer **written by hand** includes its bias, as in ``x @ w / 8 + b``. A fixed
+      factor belongs to it if a bias or an activation comes next, or if the module
+      that owns the weight returns the result.
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
-      weight or gain cuts off, normalization layers, and fused recurrent layers
-      such as ``nn.LSTM``.
+      weight or gain cuts off, normalization layers, fused recurrent layers such
+      as ``nn.LSTM``, and layers inside ``vmap``.
     * If a **bias** alone has a variance of one or more, the product is given unit
       variance by itself, and the change says so.
     * A **parametrized** weight is rescaled through a parameter that it is
@@ -107,14 +110,15 @@ def _calibrate(
 ) -> Calibration:
     inventory, sharing = Inventory(parts), Sharing()
     steps: Steps = []
+    ends = None
     for passes in range(1, MOST_PASSES + 1):
-        sweep = Sweep(inventory, sharing.held, first=not steps, graph=graph)
+        sweep = Sweep(inventory, sharing.held, ends, graph)
         snapshot.hide_gradients()
         _run(parts.modules[""], batch, sweep)
         if sweep.generators:
             inventory.generators |= sweep.generators
             snapshot.restore()
-            sharing, steps = Sharing(), []
+            sharing, steps, ends = Sharing(), [], None
             continue
         for key, _ in steps:
             # Ever larger factors end in zeros if the model divides by their norm.
@@ -130,7 +134,7 @@ def _calibrate(
         undone = [step for step in steps if memory(step[1].handle) not in intact]
         for _, layer in undone + due:
             layer.handle.mul_(layer.factor)
-        steps += due
+        steps, ends = steps + due, sweep.endings.lengths
         if not due:
             _check_finite(layer for _, layer in steps)
             for module, name, weight in cached:

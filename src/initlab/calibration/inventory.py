@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from initlab.calibration.moments import variance
 from initlab.calibration.origins import Origins, place
 from initlab.guards import Parts
+
+_STOCK_LAYERS = nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention
 
 
 class Inventory:
@@ -22,6 +25,7 @@ class Inventory:
         attributes: Each tensor that a module keeps as a plain attribute.
         origins: The parameters, the buffers and those attributes, before any pass.
         custom_layers: Modules that own a matrix and have a forward of their own.
+        hand_written: Whether any module has a forward of its own.
         generators: The places of the handles that a pass has shown to make weights.
     """
 
@@ -42,7 +46,9 @@ class Inventory:
         ]
         plain = (getattr(module, name) for module, name in self.attributes)
         self.origins = Origins(self.parameters, [*parts.buffers.values(), *plain])
-        self.custom_layers = {n: m for n, m in parts.modules.items() if _is_custom(m)}
+        custom = {n: m for n, m in parts.modules.items() if _is_custom(m)}
+        self.custom_layers = {n: m for n, m in custom.items() if _owns_a_matrix(m)}
+        self.hand_written = bool(custom)
         self.generators: set[Hashable] = set()
         # Noted now, because a model may give a parameter new memory as it runs.
         self._places = {id(p): place(p) for p in self.parameters if _dense(p)}
@@ -76,6 +82,12 @@ class Inventory:
             _dense(parameter) and parameter.data_ptr() in self._frozen_starts
         )
 
+    @cached_property
+    def stock(self) -> set[int]:
+        """The ids of the parameters of torch's own layers."""
+        layers = (m for m in self._modules if isinstance(m, _STOCK_LAYERS))
+        return {id(p) for m in layers if not _is_custom(m) for p in m.parameters()}
+
     def table_factors(self) -> dict[int, float]:
         """Guess, by width, the factor for embeddings that are also a Linear's weight.
 
@@ -98,8 +110,11 @@ class Inventory:
 def _is_custom(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return False  # It takes no hooks.
-    stock = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
-    return not stock and any(p.dim() > 1 for p in module.parameters(recurse=False))
+    return not str(getattr(module.forward, "__module__", "")).startswith("torch.nn.")
+
+
+def _owns_a_matrix(module: nn.Module) -> bool:
+    return any(p.dim() > 1 for p in module.parameters(recurse=False))
 
 
 def _dense(tensor: Tensor) -> bool:

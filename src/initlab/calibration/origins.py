@@ -14,13 +14,14 @@ from torch import Tensor, nn, strided
 
 from initlab.guards import tensors_in
 from initlab.snapshots import memory
+from initlab.tracing.calls import REARRANGING
 
+CONVERTING = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
 # Proportional to the first argument. Any other tensor is a shape, a type or a mask.
 _LINEAR = {
-    *("T", "mT", "t", "transpose", "permute", "movedim", "swapaxes", "flip"),
-    *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
-    *("getitem", "select", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
-    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"),
+    *REARRANGING,
+    *CONVERTING,
+    *("flip", "narrow", "chunk", "split", "split_with_sizes", "unbind"),
     *("expand", "expand_as", "repeat", "clone", "detach", "data", "neg"),
     *("tril", "triu", "dropout", "abs", "pad", "roll", "rot90", "interpolate"),
     *("tile", "sum", "mean"),

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.origins import Origin, Origins
+from initlab.calibration.tails import Step, split
 from initlab.guards import map_tensors, tensors_in
-from initlab.tracing.sizes import real
+from initlab.tracing.spelled import SUMMED_PRODUCT
 
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
 # The leading arguments of the functions that say which of them is the weight.
@@ -24,8 +25,10 @@ _LOOKUPS = {"embedding", "embedding_bag", "getitem"}
 _WITH_ADDEND = {"addmm", "baddbmm", "addmv"}
 _UNLABELLED = {
     *("matmul", "mm", "bmm", "mv", "grouped_mm", "einsum", "tensordot"),
+    *("inner", "linalg_matmul", "linalg_multi_dot", "linalg_vecdot", SUMMED_PRODUCT),
     *_WITH_ADDEND,
 }
+_LISTING = {"einsum", "linalg_multi_dot"}  # These may take their operands in a list.
 _HALF = (torch.float16, torch.bfloat16)
 OPERATIONS = _UNLABELLED | set(_SIGNATURES)
 WEIGHT_SECOND = {"linear", "matmul", *_CONVOLUTIONS}
@@ -33,9 +36,9 @@ WEIGHT_SECOND = {"linear", "matmul", *_CONVOLUTIONS}
 
 @dataclass(slots=True)
 class Product:
-    """One call whose result is ``gain * (weight applied to signal + bias) + offset``.
+    """One call that applies a weight to a signal and adds a bias.
 
-    The gain and offset are what the layer's module does to the result afterwards.
+    Its tail is what a hand-written layer does to the result afterwards.
     """
 
     operation: str
@@ -46,8 +49,7 @@ class Product:
     origin: Origin
     signal: Tensor
     bias: Tensor | None
-    gain: float = 1.0
-    offset: Tensor | None = None
+    tail: tuple[Step, ...] = ()
 
     @property
     def is_lookup(self) -> bool:
@@ -60,27 +62,22 @@ class Product:
             result = self.function(*self.args, **self.kwargs)
         else:
             result = self._call(self.weight, self.weight * factor)
-        result = result if self.gain == 1 else result * self.gain
-        return result if self.offset is None else result + self.offset
-
-    def then(self, gain: float, offset: Tensor | None) -> "Product":
-        """Return this product followed by a multiplication and an addition."""
-        if self.offset is not None:
-            offset = self.offset * gain + (0 if offset is None else offset)
-        return replace(self, gain=self.gain * gain, offset=offset)
+        for step in self.tail:
+            result = step.apply(result)
+        return result
 
     def parts(self) -> tuple[Tensor, Tensor | None, bool]:
         """Split the result into the weight's share and a rest that broadcasts to it.
 
         Both are in single precision at least: half precision may overflow before
-        the weight is rescaled and not after. The flag says whether that is also the
-        precision in which the model computes them.
+        the weight is rescaled and not after. The flag says whether their sum is
+        sure to have the precision and the layout of the model's own result.
         """
         device = "cpu" if self.weight.is_cpu else self.weight.device.type
         if torch.is_autocast_enabled(device) or self.weight.dtype in _HALF:
             with torch.autocast(device, enabled=False):
                 return *self._in_single_precision()._parts(), False
-        return *self._parts(), True
+        return *self._parts(), not self.tail
 
     def _in_single_precision(self) -> "Product":
         def widen(tensor: Tensor) -> Tensor:
@@ -91,18 +88,17 @@ class Product:
         return replace(self, args=args, kwargs=kwargs, bias=bias)
 
     def _parts(self) -> tuple[Tensor, Tensor | None]:
-        bias, offset = self.bias, None if self.offset is None else real(self.offset)
-        if bias is None:
-            share, rest = self.function(*self.args, **self.kwargs), offset
+        rest = self.bias
+        if rest is None:
+            share = self.function(*self.args, **self.kwargs)
         else:
             addend = self.operation in _WITH_ADDEND
-            share = self._call(bias, torch.zeros_like(bias) if addend else None)
-            scale = self.gain * self.kwargs.get("beta", 1)
-            rest = bias if scale == 1 else bias * scale
+            share = self._call(rest, torch.zeros_like(rest) if addend else None)
+            if "beta" in self.kwargs:
+                rest = rest * self.kwargs["beta"]
             if self.operation in _CONVOLUTIONS:
                 rest = rest.view(-1, *[1] * (self.weight.dim() - 2))
-            rest = rest if offset is None else rest + offset
-        return share if self.gain == 1 else share * self.gain, rest
+        return split(self.tail, share, rest) if self.tail else (share, rest)
 
     def signal_is_constant(self) -> bool:
         """Say whether every example and position brings the same signal."""
@@ -116,7 +112,7 @@ class Product:
     def _call(self, old: Tensor, new: Tensor | None) -> Tensor:
         """Repeat the call with one tensor replaced."""
         args = [new if arg is old else arg for arg in self.args]
-        if self.operation == "einsum" and isinstance(args[-1], list | tuple):
+        if self.operation in _LISTING and isinstance(args[-1], list | tuple):
             args[-1] = [new if arg is old else arg for arg in args[-1]]
         kwargs = {name: new if arg is old else arg for name, arg in self.kwargs.items()}
         return self.function(*args, **kwargs)

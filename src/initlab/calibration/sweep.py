@@ -5,12 +5,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from initlab.calibration import products
+from initlab.calibration.endings import Endings, Unfinished
 from initlab.calibration.generated import Results
 from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
@@ -28,6 +30,7 @@ FIXED = (
     "or when it is joined to another parameter"
 )
 GENERATES = "its result is another layer's weight, which unit variance would not suit"
+MAPPED = "its layer runs inside vmap, where no variance can be read"
 INDIRECT = "another parameter sets its layer's scale"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
@@ -68,13 +71,6 @@ class Layer:
     aim: str = ""
 
 
-class _Latest(NamedTuple):
-    result: Tensor
-    product: Product
-    layer: Layer
-    earlier_calls: int
-
-
 class Sweep(Interceptor):
     """Intercept each product of a weight and a signal, and return it calibrated.
 
@@ -83,12 +79,17 @@ class Sweep(Interceptor):
     Args:
         inventory: The model's tensors.
         held: The places of handles whose factor is chosen between passes.
-        first: Whether this is the first pass, in which few layers will be on target.
+        ends: Where the last pass found layers to end. The first pass has None, and
+            expects few layers to be on target.
         graph: Whether the pass runs with gradients on.
     """
 
     def __init__(
-        self, inventory: Inventory, held: set[Hashable], first: bool, graph: bool
+        self,
+        inventory: Inventory,
+        held: set[Hashable],
+        ends: dict[Hashable, int] | None,
+        graph: bool,
     ) -> None:
         super().__init__(inventory.custom_layers)
         self.origins = inventory.origins.copy()
@@ -97,19 +98,19 @@ class Sweep(Interceptor):
         self.biases: set[int] = set()
         self.touched: set[int] = set()  # Memory that the model may have written to.
         self.generators: set[Hashable] = set()  # Layers that should have been left.
+        self.endings = Endings(inventory, self.origins, ends or {})
         self.first_starved: str | None = None
         self.met_zero_weight = False
         self.graph = graph
         self._inventory = inventory
         self._held = held
-        self._first = first
+        self._first = first = ends is None
         # Rescaling a result saves repeating the product, but rounds differently from
         # the finished model, and a very deep chaotic network amplifies that.
         self._may_round_differently = first and inventory.matrices <= 64
         self._table_factors = inventory.table_factors() if first else {}
         self._compared: set[int] = set()  # Parameters that met a signal in no product.
         self._results = Results()
-        self._latest: _Latest | None = None
         self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
 
     def intercept(
@@ -128,19 +129,23 @@ class Sweep(Interceptor):
             self.generators |= {self._results.maker_of(operation, args[1])} - {None}
         if func in _NEED_A_GRAPH and not self.graph:
             raise GraphNeeded
+        if latest := self.endings.latest:
+            self._rewrite(self.endings.before(operation, args))
         bare = self.met_zero_weight and operation in DROPOUT and _is_bare_bias(args[0])
         result = func(*args, **kwargs)
         if bare:
             self._noise = result
         operands = tensors_in([*args, *kwargs.values()])
         origins = list(filter(None, map(self.origins.of, operands)))
-        if not (origins or self._latest):
+        if not (origins or latest):
             return result
         self.touched.update(memory(t) for t in operands if self.origins.of(t))
         if not tensors_in(result):
             return result
-        if self._latest and any(t is self._latest.result for t in operands):
-            self._latest = self._extended(self._latest, operation, args, kwargs, result)
+        if latest and any(t is latest.result for t in operands):
+            self._rewrite(self.endings.after(operation, func, args, kwargs, result))
+            if self.endings.latest and latest.product.tail[-1].kind == "bias":
+                self.biases.update(id(p) for o in origins for p in o.parameters)
         if origins:
             self.origins.follow(operation, operands, result)
         if origins and not self.origins.of(tensors_in(result)[0]):
@@ -156,13 +161,20 @@ class Sweep(Interceptor):
                     self._compared.add(id(parameter))
         return result
 
+    def owns(self, value: object) -> bool:
+        """Say whether a value owes nothing to the batch."""
+        return self.origins.of(value) is not None
+
     def _run_layer(self, product: Product) -> Tensor:
-        self._latest = None
+        self.endings.latest = None
         if bias := self.origins.of(product.bias):
             self.biases.update(map(id, bias.parameters))
         if learned := self.origins.of(product.signal):
             self.reasons.update({id(p): INPUT for p in learned.parameters})
         parameters, handles, _ = product.origin
+        if debug_unwrap(product.signal).dim() > product.signal.dim():
+            self.reasons.update({id(parameter): MAPPED for parameter in parameters})
+            return product.output(1)
         free = self._inventory.trainable(handles)
         if not free:
             self.met_zero_weight |= not (opaque(product.weight) or product.weight.any())
@@ -182,14 +194,19 @@ class Sweep(Interceptor):
         if len(parameters) > 1 or parameters[0] is not handle:
             self.reasons.update({id(parameter): INDIRECT for parameter in parameters})
         earlier_calls = len(layer.variances)
-        result = self._calibrated(layer, product)
+        if key in self.endings.expected and not earlier_calls:
+            result = product.output(1)  # Measured at its end, as the model computes it.
+        else:
+            result = self._calibrated(layer, product)
         if self._first:
             self._results.note(result, key, indexed=product.operation == "getitem")
-        if self._inventory.custom_layers:
-            self._latest = _Latest(result, product, layer, earlier_calls)
+        self.endings.begin(product, result, key, earlier_calls)
         return result
 
-    def _calibrated(self, layer: Layer, product: Product) -> Tensor:
+    def _calibrated(
+        self, layer: Layer, product: Product, result: Tensor | None = None
+    ) -> Tensor:
+        """Settle a factor; ``result`` is the output at the present one, if known."""
         settled = layer.held or bool(layer.variances)
         if not settled and product.is_lookup and id(layer.handle) in self._compared:
             # Aiming at the rows that were picked would pick others, without end.
@@ -201,7 +218,7 @@ class Sweep(Interceptor):
             settled = layer.factor != 1
         # A pass after the first expects unit variance, so it measures before it solves.
         if settled or not self._first:
-            result = product.output(layer.factor)
+            result = product.output(layer.factor) if result is None else result
             measured = variance(result)
             if settled and not (product.is_lookup or product.signal.any()):
                 return result
@@ -260,55 +277,26 @@ class Sweep(Interceptor):
         layer.lookups.append(product.is_lookup)
         return result
 
-    def _extended(
-        self,
-        latest: _Latest,
-        operation: str,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        result: Tensor,
-    ) -> _Latest | None:
-        """Follow a product through ``* number`` and ``+ bias``, and no further."""
-        if len(args) != 2 or kwargs or not isinstance(result, Tensor):
-            return None
-        leads = args[0] is latest.result
-        other = args[leads]
-        alike = result.shape == latest.result.shape
-        if operation != "add" and alike and self._is_fixed_gain(other, latest.result):
-            other = other.item()
-        number = isinstance(other, int | float) and other != 0
-        if number and operation == "mul":
-            product = latest.product.then(other, None)
-        elif number and leads and operation in ("div", "truediv"):
-            product = latest.product.then(1 / other, None)
-        elif operation == "add" and alike and self.origins.of(other):
-            product = latest.product.then(1, other)
-        else:
-            return None
-        return latest._replace(result=result, product=product)
-
-    def _is_fixed_gain(self, value: Any, signal: Tensor) -> bool:
-        """Say whether a value is one stored number that keeps a signal's precision."""
-        origin = self.origins.of(value)
-        if origin is None or origin.parameters or value.numel() != 1:
-            return False
-        return torch.result_type(signal, value) == signal.dtype
-
     def leave(self, name: str, module: nn.Module, output: object) -> Tensor | None:
-        """Aim at a hand-written layer's output, such as ``x @ w / sqrt(n) + b``."""
-        latest, self._latest = self._latest, None
-        if latest is None or latest.result is not output:
-            return None
-        _, product, layer, earlier_calls = latest
-        own = {id(parameter) for parameter in module.parameters(recurse=False)}
-        plain = product.gain == 1 and product.offset is None
-        if plain or own.isdisjoint(map(id, product.origin.parameters)):
-            return None
-        del layer.variances[earlier_calls:], layer.lookups[earlier_calls:]
-        if not earlier_calls:
-            layer.factor = 1.0
-        result: Tensor = unwatched(self._calibrated, layer, product)
-        return result
+        """Return a hand-written layer's output, calibrated."""
+        ended = self.endings.leave(module, output)
+        return unwatched(self._with_its_tail, ended) if ended else None
+
+    def _rewrite(self, ended: Unfinished | None) -> None:
+        """Calibrate a result in place, since the model may already hold it."""
+        if ended and (result := self._with_its_tail(ended)) is not ended.result:
+            ended.result.data.copy_(result)
+
+    def _with_its_tail(self, ended: Unfinished) -> Tensor:
+        layer, earlier = self.layers[ended.key], ended.earlier_calls
+        del layer.variances[earlier:], layer.lookups[earlier:]
+        current = earlier or (layer.factor == 1 and not self._first)
+        if not earlier:
+            layer.factor, layer.aim = 1.0, ""
+        with ended.autocast():
+            return self._calibrated(
+                layer, ended.product, ended.result if current else None
+            )
 
 
 def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from initlab.tracing.saturation import BOUNDED
 from initlab.tracing.sizes import Size, norm, real
+from initlab.tracing.spelled import CENTRE
 
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DROPOUT = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
@@ -24,7 +25,13 @@ ENTRYWISE = {
     *("layer_norm", "rms_norm"),
 }
 # These remove from each unit its mean over the batch or the positions.
-CENTRING = {"batch_norm", "instance_norm"}
+CENTRING = {"batch_norm", "instance_norm", CENTRE}
+# These move a tensor's entries, or pick some, and change none.
+REARRANGING = {
+    *("T", "mT", "t", "transpose", "permute", "movedim", "swapaxes", "getitem"),
+    *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("select", "contiguous"),
+}
 ACTIVATIONS = {
     *BOUNDED,
     *("relu", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sin"),
@@ -94,7 +101,7 @@ class Call:
         if self.fixed is not None and gradient.shape == self.shape:
             self.telling = norm(gradient[:, ~self.fixed])
         if self.units is not None and self.unit_gradients is None:
-            by_unit = self._units_last(real(gradient))
+            by_unit = _units_last(real(gradient), self.unit_axis)
             if by_unit.shape[-1] == len(self.units) and _repeats(by_unit):
                 self.unit_gradients = _sketch(by_unit)
 
@@ -110,9 +117,9 @@ class Call:
             fixed = (indices == indices[0]).all(0)
             self.fixed = fixed if fixed.any() else None
 
-    def look_for_equal_units(self, result: Tensor) -> None:
+    def look_for_equal_units(self, result: Tensor, unit_axis: int) -> None:
         """Keep a few values of each unit, if they are the same for any two."""
-        by_unit = self._units_last(result)
+        by_unit = _units_last(result, unit_axis)
         if by_unit.dim() and self.size.rms == 0:
             self.units = torch.zeros(by_unit.shape[-1], 1, device="cpu")
         elif by_unit.dim() and _repeats(by_unit):
@@ -121,9 +128,9 @@ class Call:
             if len(set(map(tuple, sample.tolist()))) < len(sample):
                 self.units = sample.to("cpu", copy=True)
 
-    def _units_last(self, tensor: Tensor) -> Tensor:
-        moved = self.unit_axis != -1 and tensor.dim() >= -self.unit_axis
-        return tensor.movedim(self.unit_axis, -1) if moved else tensor
+
+def _units_last(tensor: Tensor, axis: int) -> Tensor:
+    return tensor.movedim(axis, -1) if -tensor.dim() <= axis < -1 else tensor
 
 
 def _repeats(by_unit: Tensor) -> bool:

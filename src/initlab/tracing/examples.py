@@ -13,7 +13,7 @@ class Examples:
     """Examples lie along the first axis, unless a layer takes time there.
 
     Recurrent layers and attention do by default. The lengths of the first two axes of
-    their input then identify the other signals that are laid out like it. A matrix with
+    their input then identify the other signals that are laid out like it. A signal with
     as many rows as a sequence has positions in all is taken to be that, flattened.
     After ``w @ x`` they are the columns of whatever is laid out like that result.
 
@@ -53,16 +53,22 @@ class Examples:
         if was or self._columns:
             call.size = self.size_of(result)
 
+    def as_rows(self, tensor: Tensor) -> Tensor:
+        """Turn a signal round if its examples are its columns."""
+        if self._columns and self._columns == (tensor.shape, tensor.stride()):
+            return tensor.detach().T
+        return tensor
+
     def size_of(self, tensor: Tensor) -> Size:
         """Measure a signal."""
-        if self._columns and self._columns == (tensor.shape, tensor.stride()):
-            tensor = tensor.detach().T
-        if tensor.dim() == 2 and (axes := self._unflattened.get(len(tensor))):
-            tensor = tensor.detach().unflatten(0, axes)
+        tensor = self.as_rows(tensor)
+        if tensor.dim() > 1 and (axes := self._unflattened.get(tensor.shape[0])):
+            tensor = tensor.detach().unflatten(0, axes).flatten(2)
         if tensor.dim() != 3:
             return size_of(tensor)
         axes = tensor.shape[:2]
-        self._unflattened[axes.numel()] = axes
+        if axes[1] > 1:
+            self._unflattened[axes.numel()] = axes
         if axes in self.time_first:
             return _time_first_size(tensor)
         size = size_of(tensor)

@@ -14,6 +14,7 @@ from torch.overrides import (
 )
 
 from initlab.guards import uncompiled
+from initlab.tracing import spelled
 
 
 class Interceptor(TorchFunctionMode):
@@ -29,6 +30,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self._names = {id(module): name for name, module in modules.items()}
+        self._spelling = spelled.Spelling()
 
     def intercept(
         self,
@@ -39,6 +41,10 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         """Run one torch function, whose name without underscores is ``operation``."""
         raise NotImplementedError
+
+    def owns(self, value: object) -> bool:
+        """Say whether a value is one of the model's tensors, or made of them alone."""
+        return False
 
     def attend(self, query: Tensor, key: Tensor) -> None:
         """Note that multi-head attention is about to run on these, with time first."""
@@ -80,7 +86,22 @@ class Interceptor(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         elif func is unwatched:
             return args[0](*args[1:])
+        elif operation in spelled.STEPS:
+            return self._step(operation, func, args, kwargs or {})
         return self.intercept(operation, func, args, kwargs or {})
+
+    def _step(
+        self,
+        operation: str,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if whole := self._spelling.completed(operation, func, args, kwargs, self.owns):
+            return self.intercept(*whole, {})
+        result = self.intercept(operation, func, args, kwargs)
+        self._spelling.note(operation, args, result)
+        return result
 
     def _before(self, module: nn.Module, args: object) -> None:
         if (name := self._names.get(id(module))) is not None:

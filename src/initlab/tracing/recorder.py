@@ -16,8 +16,10 @@ from initlab.tracing.interceptor import Interceptor, unwatched
 from initlab.tracing.losses import Losses
 from initlab.tracing.penalties import Penalties
 from initlab.tracing.provenance import Provenance
+from initlab.tracing.results import Results
 from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, typical_variation
+from initlab.tracing.spelled import SUMMED_PRODUCT, varying_axes
 
 _RESULTS = (Tensor, tuple)
 LARGE_DATA = 2.0  # Standardized data, and a table's rows, vary by less.
@@ -68,7 +70,7 @@ class Recorder(Interceptor):
         self._running = [""]
         self._last_entered = ""
         self._data_entered = False  # Whether a matrix has acted on the data yet.
-        self._measured: dict[int, tuple[weakref.ref[Tensor], int, Call]] = {}
+        self._results = Results()
         self._untouched: weakref.ref[Tensor] | None = None  # The last call's result.
         self._provenance = Provenance(parts)
         self._own = self._provenance.own
@@ -109,11 +111,16 @@ class Recorder(Interceptor):
                     self.shared.append(examples)
         elif operation in ("detach", "data"):
             self.severed += [tensor.grad_fn for tensor in args[:1]]
-        elif operation in calls.CENTRING and (before := self._call_behind(args[0])):
-            before.centred = True
+        elif operation in calls.CENTRING:
+            if before := self._results.call_behind(args[0], rearranged=True):
+                before.centred = True
+        elif operation == SUMMED_PRODUCT:
+            self._forget(self._results.call_behind(args[-1]))
         result = func(*args, **kwargs)
         if not isinstance(result, _RESULTS) or isinstance(result, torch.Size):
             return result
+        if operation in calls.REARRANGING and args:
+            self._results.follow(args[0], result)
         operands = tensors_in([*args, *kwargs.values()])
         if operation in calls.CASTS:
             operands = operands[:1]
@@ -124,7 +131,7 @@ class Recorder(Interceptor):
                 result = self._as_signal(result, operands[0])
             try:
                 if self._completes_a_layer(operation, weights, signals, result):
-                    self._add_bias(self.calls[-1], weights, result)
+                    self._add_bias(self.calls[-1], weights, operands, result)
                     return result
                 if call := self._record(operation, args, result):
                     if operation in BOUNDED:
@@ -135,6 +142,10 @@ class Recorder(Interceptor):
             except RuntimeError:  # Values cannot be read under vmap, for example.
                 self.unmeasured.add(self._running[-1])
         return result
+
+    def owns(self, value: object) -> bool:
+        """Say whether a value owes nothing to the batch."""
+        return id(value) in self._own
 
     def attend(self, query: Tensor, key: Tensor) -> None:
         """Learn the layout of attention's inputs."""
@@ -157,7 +168,16 @@ class Recorder(Interceptor):
 
     def _example_counts(self) -> Iterable[torch.Size]:
         # Before any layer has run, noise is the data, as it is for a generator.
-        return [] if self.last_product is None else [self.last_product.shape[:1]]
+        if self.last_product is None:
+            return []
+        return [self.examples.as_rows(self.last_product).shape[:1]]
+
+    def _forget(self, call: Call | None) -> None:
+        """Drop a call that has turned out to be a part of the next."""
+        if call:
+            self.calls.remove(call)
+            self.blockers.pop(call, None)
+            call.node = None
 
     def _as_signal(self, result: Tensor, first_operand: Tensor) -> Tensor:
         if result is not first_operand and result._base is not None:
@@ -219,7 +239,7 @@ class Recorder(Interceptor):
             call.look_for_fixed_rows(signal)
         if call.fan_in:
             self.last_product = tensors_in(result)[0].detach()
-            call.look_for_equal_units(self.last_product)
+            call.look_for_equal_units(self.last_product, call.unit_axis)
         # Not a function of a zero, such as its square, which may never move it.
         if id(root) in self._zeros and call.size.variation == 0:
             varied = call.source and call.source.variation
@@ -237,18 +257,23 @@ class Recorder(Interceptor):
         if operation not in ("add", "radd") or len(weights) != 1 or not self.calls:
             return False
         call = self.calls[-1]
-        follows = self._call_behind(signals[0], overwritten=True) is call
+        maker = self._results.call_behind(signals[0], rearranged=True, overwritten=True)
         is_vector = self._parameters[weights[0]].dim() == 1
-        same_layer = call.module == self._running[-1] and call.shape == result.shape
-        return follows and is_vector and same_layer and call.fan_in > 1
+        same_layer = maker is call and call.module == self._running[-1]
+        alike = signals[0].shape == result.shape
+        return same_layer and is_vector and alike and call.fan_in > 1
 
-    def _add_bias(self, call: Call, bias: tuple[str, ...], result: Tensor) -> None:
+    def _add_bias(
+        self, call: Call, bias: tuple[str, ...], operands: list[Tensor], result: Tensor
+    ) -> None:
         """Make ``x @ w + b`` one call, as it is in ``linear``."""
         call.weights += bias
         call.size, call.units = self.examples.size_of(result), None
         self._note_result(call, result)
         self.last_product = result.detach()
-        call.look_for_equal_units(self.last_product)
+        # The product may have been rearranged, so the bias shows where its units lie.
+        axes = varying_axes(next(filter(self.owns, operands)))
+        call.look_for_equal_units(self.last_product, max(axes, default=call.unit_axis))
 
     def _add(self, operation: str, results: list[Tensor]) -> Call:
         first = results[0]
@@ -259,9 +284,8 @@ class Recorder(Interceptor):
         return call
 
     def _note_result(self, call: Call, result: Tensor) -> None:
-        reference = weakref.ref(result)
-        self._measured[id(result)] = (reference, result._version, call)
-        self._untouched = reference if call.node else None
+        self._results.note(call, result)
+        self._untouched = weakref.ref(result) if call.node else None
 
     def _await_gradient(self, call: Call, results: list[Tensor]) -> None:
         for tensor in results:
@@ -270,21 +294,15 @@ class Recorder(Interceptor):
                 call.node = call.node or node
                 node.register_prehook(partial(call.receive, tensor.output_nr))
 
-    def _call_behind(self, tensor: Tensor, overwritten: bool = False) -> Call | None:
-        """Find the call that made a tensor; one changed since needs ``overwritten``."""
-        if id(tensor) not in self._measured:
-            return None
-        reference, version, call = self._measured[id(tensor)]
-        usable = overwritten or version == tensor._version
-        return call if reference() is tensor and usable else None
-
     def _size(self, tensor: Tensor) -> Size:
-        call = self._call_behind(tensor)
+        call = self._results.call_behind(tensor)
         return call.size if call else self.examples.size_of(tensor)
 
     def _record_output(self, name: str, kind: str, output: Any) -> None:
         results = [t for t in tensors_in(output) if id(t) not in self._own]
-        call = self._call_behind(results[0]) if results else None
+        call = (
+            self._results.call_behind(results[0], rearranged=True) if results else None
+        )
         if call and call.node is None:
             # A custom autograd function joins the graph only once it has returned.
             self._await_gradient(call, results[:1])

@@ -14,10 +14,11 @@ def _near_one(y: Tensor) -> Tensor:
 
 
 _TANH = ["tanh", "softsign", "erf", "rnn_tanh", "rnn_tanh_cell"]
+_SIGMOID = ["sigmoid", "hardsigmoid", "special_expit"]
 # For each bounded function, which outputs lie where it is flat.
 FLAT: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(_TANH, _near_one),
-    **dict.fromkeys(["sigmoid", "hardsigmoid"], lambda y: _near_one(2 * y - 1)),
+    **dict.fromkeys(_SIGMOID, lambda y: _near_one(2 * y - 1)),
     **dict.fromkeys(
         ["hardtanh", "relu6"], lambda y: (y != 0) & (y.abs() == y.abs().max())
     ),

@@ -1,0 +1,77 @@
+"""The steps that finish a hand-written layer, as in ``(x @ w).T / sqrt(n) + b``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from initlab.calibration.origins import CONVERTING, Origins
+from initlab.tracing.calls import REARRANGING
+from initlab.tracing.spelled import varying_axes
+
+Kind = Literal["view", "cast", "gain", "bias", "offset"]
+
+
+class Step(NamedTuple):
+    """One function of a layer's result. Only a learned vector counts as a bias."""
+
+    kind: Kind
+    apply: Callable[[Tensor], Tensor]
+
+
+def step_in(
+    operation: str,
+    function: Callable[..., Tensor],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    before: Tensor,
+    after: object,
+    origins: Origins,
+) -> Step | None:
+    """Describe a call that turned one result into another, if it is such a step."""
+    if not args or not isinstance(after, Tensor):
+        return None
+    leads = args[0] is before
+    kind: Kind | None = None
+    if operation in REARRANGING or operation in CONVERTING:
+        if leads and after.numel() == before.numel() and after.is_floating_point():
+            kind = "view" if operation in REARRANGING else "cast"
+    # In place on the other operand, a step could not be repeated.
+    elif len(args) == 2 and after.shape == before.shape and after is not args[leads]:
+        linear = leads or operation in ("add", "mul")
+        kind = _arithmetic(operation, args[leads], origins) if linear else None
+    if kind is None or "rounding_mode" in kwargs or "out" in kwargs:
+        return None
+
+    def apply(result: Tensor) -> Tensor:
+        return function(*(result if arg is before else arg for arg in args), **kwargs)
+
+    return Step(kind, apply)
+
+
+def split(
+    tail: Sequence[Step], share: Tensor, rest: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Take a weight's share of a result, and the rest of it, through the steps."""
+    others = torch.zeros_like(share)
+    if rest is not None:
+        others += rest
+    for kind, apply in tail:
+        if kind in ("view", "gain"):
+            share = apply(share)
+        if kind != "cast":  # Half precision might overflow before the rescaling.
+            others = apply(others)
+    return share, others
+
+
+def _arithmetic(operation: str, other: Any, origins: Origins) -> Kind | None:
+    origin = origins.of(other)
+    if operation in ("add", "sub") and origin:
+        is_bias = origin.parameters and len(varying_axes(other)) < 2
+        return "bias" if is_bias else "offset"
+    stored = origin and not origin.parameters and other.numel() == 1
+    number = stored or isinstance(other, int | float)
+    return (
+        "gain" if operation in ("mul", "div", "truediv") and number and other else None
+    )

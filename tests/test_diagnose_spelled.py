@@ -1,0 +1,112 @@
+"""A function that is written out in steps is judged like torch's own."""
+
+from functools import partial
+
+import pytest
+import torch
+from linear_forms import FORMS
+from nets import Net, summary
+from torch import nn
+from torch.nn import functional as F
+
+from benchmarks.zoo import cases, sweeps
+from initlab import diagnose
+
+CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
+
+
+def judge(name, rewrite=lambda model: None):
+    model = CASES[name].build(0)
+    x, y = CASES[name].task.draw()
+    rewrite(model)
+    return summary(diagnose(model, x, loss=partial(CASES[name].task.loss_against, y)))
+
+
+def rewrite_linears(form, model):
+    def forward(layer, x):
+        rows = form(x.flatten(0, -2), layer.weight, layer.bias)
+        return rows.reshape(*x.shape[:-1], -1)
+
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.bias is not None:
+            layer.forward = partial(forward, layer)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "He, 3 layers",
+        "all constant",
+        "zero gamma and zero head",
+        "both layers of a branch zero",
+        "default, 12 layers",
+        "BatchNorm 5, inputs + 30",
+        "LayerNorm 5, inputs / 100",
+        "He regression, weights x 0.01",
+        "stacked GRU, weights x 0.01",
+        "bias on padding, epsilon 1e-12, zero",
+        "sampled code, default",
+        "tanh output, large",
+        "targets + 1000",
+    ],
+)
+def test_linear_layers(name, form):
+    assert judge(name, partial(rewrite_linears, FORMS[form])) == judge(name)
+
+
+def softmax(scores, axis):
+    powers = (scores - scores.amax(axis, keepdim=True)).exp()
+    return powers / powers.sum(axis, keepdim=True)
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+@pytest.mark.parametrize(
+    ("std", "expected"), [(0.1, []), (5, [("error", "saturation")])]
+)
+def test_softmax(x, axis, std, expected):
+    def run(m, x):
+        return m.head((softmax(m.query(x) @ x.mT, axis) @ x).flatten(1))
+
+    model = Net(run, query=nn.Linear(8, 8), head=nn.Linear(64, 10))
+    nn.init.normal_(model.query.weight, std=std)
+    assert summary(diagnose(model, x.view(32, 8, 8))) == expected
+
+
+def test_another_quotient_of_powers_is_no_softmax(x):
+    def run(m, x):
+        powers = m.layer(x).exp()
+        return powers / powers.amax(1, keepdim=True)
+
+    report = diagnose(Net(run, layer=nn.Linear(64, 10)), x)
+    assert "softmax" not in [layer.operation for layer in report.layers]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_only_a_mean_over_the_examples_removes_their_offset(monkeypatch, axis):
+    def normalize(x, mean, variance, weight, bias, *_):
+        centred = x - x.mean(axis, keepdim=True)
+        return weight * centred / (x.var(axis, keepdim=True) + 1e-5).sqrt() + bias
+
+    monkeypatch.setattr(F, "batch_norm", normalize)
+    severity = "error" if axis else "warning"
+    assert judge("BatchNorm 5, inputs + 30") == [(severity, "input-scale")]
+
+
+def test_a_sigmoid_under_its_other_name(monkeypatch):
+    monkeypatch.setattr(torch, "sigmoid", torch.special.expit)
+    assert judge("std 10 sigmoid, 5 layers") == [("error", "saturation")]
+
+
+@pytest.mark.parametrize(
+    ("run", "operation"),
+    [
+        (lambda m, x: (x[:, None] * m.matrix).mean(-1), "summed_product"),
+        (lambda m, x: (x[:, None] * m.matrix).sum(1), "mul"),
+        (lambda m, x: (x.view(-1, 8, 8) * m.vector.view(8, 1)).sum(1), "mul"),
+    ],
+)
+def test_only_a_sum_over_a_matrixs_inputs_is_a_product(x, run, operation):
+    matrix, vector = nn.Parameter(torch.randn(8, 64)), nn.Parameter(torch.ones(8))
+    report = diagnose(Net(run, matrix=matrix, vector=vector), x)
+    assert report.layers[0].operation == operation
