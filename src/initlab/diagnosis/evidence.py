@@ -20,6 +20,7 @@ class Pass:
         calls: Every recorded call, in execution order.
         depths: For each call of a weight matrix that the gradient can reach, how
             many others lie on its shortest path to the output.
+        heights: For each call, the most such calls on a path that ends with it.
         unreached: The calls from which the graph leads to no output.
         detached: Those of them that were detached, or made without a graph.
         opened: The calls whose zero weight was given a tiny size for the backward
@@ -41,6 +42,7 @@ class Pass:
 
     calls: list[Call]
     depths: dict[Call, int]
+    heights: dict[Call, int]
     unreached: set[Call]
     detached: set[Call]
     opened: dict[Call, float]

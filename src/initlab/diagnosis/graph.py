@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Iterable
+from itertools import accumulate
 from typing import Any
 
 from initlab.diagnosis.thresholds import LEVERAGE
@@ -33,6 +34,33 @@ def nodes_behind(
                 else:
                     pending.appendleft((parent, paid))
     return fewest
+
+
+def heights(
+    roots: Iterable[object], calls: list[Call], depths: dict[Call, int]
+) -> dict[Call, int]:
+    """Map each call to the most weight layers on any path that ends with it.
+
+    Calls in a row differ in this, and those of towers side by side do not.
+    """
+    if len({*depths.values()}) == len(depths):  # One chain, which needs no walk.
+        return dict(
+            zip(calls, accumulate(int(c in depths) for c in calls), strict=True)
+        )
+    layers = {call.node for call in depths}
+    most: dict[object, int] = {None: 0}
+    pending: list[tuple[Any, list[object] | None]] = [(root, None) for root in roots]
+    while pending:
+        node, parents = pending.pop()
+        if parents is not None:
+            most[node] = (node in layers) + max(
+                map(most.__getitem__, parents), default=0
+            )
+        elif node not in most:
+            parents = [parent for parent, _ in node.next_functions]
+            pending.append((node, parents))
+            pending += [(parent, None) for parent in parents if parent not in most]
+    return {call: most.get(call.node, 0) for call in calls}
 
 
 def faint_output(outputs: list[Call], depths: dict[Call, int]) -> int | None:

@@ -74,11 +74,16 @@ def saturation(evidence: Evidence) -> Finding | None:
     # One attention or recurrent call stands for many: it acts at every position.
     inner = (call for call in passed if call is not run.calls[-1])
     mixers = [call for call in inner if call.operation in GATES and len(call.shape) > 2]
-    most = len(mixers) <= 2 and any(call in mixers for call in stuck)
-    severity = severity_of(len(stuck) > 1 or most)
+    most = _in_a_row(mixers, run) <= 2 and any(call in mixers for call in stuck)
+    severity = severity_of(_in_a_row(stuck, run) > 1 or most)
     return Finding(
         "saturation", severity, first.module, message, first.saturated, 0, fix, chapter
     )
+
+
+def _in_a_row(calls: list[Call], run: Pass) -> int:
+    """Count calls, but only once if they are side by side, as in a Siamese pair."""
+    return len({(run.heights[call], call.operation) for call in calls})
 
 
 def _remedy(first: Call) -> Remedy:

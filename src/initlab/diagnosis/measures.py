@@ -179,9 +179,14 @@ def depth(run: Pass) -> int:
     return 1 + max(run.depths.values(), default=0)
 
 
+def length(run: Pass) -> int:
+    """Count the weight layers on the longest path to the output."""
+    return max(run.heights.values(), default=0)
+
+
 def has_shortcuts(run: Pass) -> bool:
     """Say whether skip connections bypass most of the weight layers."""
-    return 2 * depth(run) < len(run.depths)
+    return 2 * depth(run) < length(run)
 
 
 def starved_batch_norm(run: Pass) -> bool:

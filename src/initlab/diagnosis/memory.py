@@ -44,7 +44,8 @@ def forgetting(run: Pass) -> Finding | None:
 def out_of_reach(run: Pass) -> Finding | None:
     """Find a loss that depends on steps with a faint gradient, and on no others."""
     # With any way round the recurrence, the steps might reach the output by that.
-    if run.residuals is None or measures.depth(run) < len(run.depths):
+    layers = max(measures.length(run), len({call.weights for call in run.depths}))
+    if run.residuals is None or measures.depth(run) < layers:
         return None
     for call in run.calls:
         if call.sequence is None or not _faint(call.steps, FAINT_STEP):

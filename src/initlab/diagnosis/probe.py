@@ -11,7 +11,7 @@ from torch import Tensor
 
 from initlab.diagnosis.checkpoints import never_reentrant, replayed
 from initlab.diagnosis.evidence import Pass
-from initlab.diagnosis.graph import crossings, faint_output
+from initlab.diagnosis.graph import crossings, faint_output, heights
 from initlab.diagnosis.objective import (
     Loss,
     Objective,
@@ -104,6 +104,7 @@ class Probe:
         run = Pass(
             calls=calls,
             depths=depths,
+            heights=heights(roots, calls, depths),
             unreached=unreached,
             detached={call for call in unreached if call in severed or not call.node},
             opened=opened,

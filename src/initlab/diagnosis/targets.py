@@ -1,6 +1,7 @@
 """Targets that lie far from a model's first outputs."""
 
 from contextlib import suppress
+from operator import itemgetter
 
 from torch import Tensor
 from torch.autograd import grad
@@ -16,22 +17,26 @@ from initlab.tracing.sizes import real
 def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
     """Measure an output's errors, if they are large and the loss squares them.
 
-    A Newton step on the output then reaches the targets, and takes the loss to zero.
+    Newton steps on the outputs then reach the targets, and take the loss to zero.
     """
     if not (value := loss.item()) > ORDINARY**2:
         return None
+    explained, distant = 0.0, []
     for output in outputs:
         # The loss may not use it, be linear in it, or have no second derivative.
         with suppress(RuntimeError):
             (pull,) = grad(loss, output, create_graph=True)
             (bend,) = grad(pull.square().sum() / 2, output, retain_graph=True)
             squares, curvature = norm(pull) ** 2, (real(pull) * real(bend)).sum().item()
-            if curvature > 0 and abs(squares**2 / curvature / 2 - value) < value / 10:
+            if curvature > 0 and (drop := squares**2 / curvature / 2) < 1.1 * value:
+                explained += drop
                 errors = real(pull) * (squares / curvature)
                 size = size_of(errors.reshape(len(errors), -1))
                 rms, variation = size_of(output)
-                return size if size.rms > ORDINARY * (variation or rms) else None
-    return None
+                if size.rms > ORDINARY * (variation or rms):
+                    distant.append((drop, size))
+    squared = distant and explained > 0.9 * value
+    return max(distant, key=itemgetter(0))[1] if squared else None
 
 
 def too_far(evidence: Evidence) -> Finding | None:
