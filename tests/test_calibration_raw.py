@@ -9,13 +9,19 @@ from nets import Net
 from torch import nn
 from torch.nn.functional import linear
 
-from initlab import calibrate_
+from initlab.calibration import CalibrationError, calibrate_
 
 WITH_GAINS = {
     **FORMS,
     "gain and bias": lambda x, w, b: x @ w.T / 8 + b,
-    "gain before an activation": lambda x, w, b: 0.1 * linear(x, w, b),
-    "gain on both sides": lambda x, w, b: (3 * (x @ w.T).double() - b).float().div_(2),
+    "gain as a tensor": lambda x, w, b: (
+        torch.divide(x @ w.T, torch.tensor(64.0).sqrt()) + b
+    ),
+    "bias like the product": lambda x, w, b: (h := x @ w.T) + b.type_as(h).expand_as(h),
+    "gain before an activation": lambda x, w, b: linear(x, w, b) * (2 / 64) ** 0.5,
+    "gains and casts": lambda x, w, b: (
+        (-3 * (x @ w.T).double()).div_(2).neg().float() - b
+    ),
 }
 
 
@@ -127,13 +133,80 @@ def test_a_reused_layer_reports_the_variance_of_each_call(x):
     assert_unit(model(x)[:1])
 
 
-def test_a_layer_inside_vmap_is_skipped_and_the_next_is_calibrated(x):
+@pytest.mark.parametrize("form", [linear, lambda x, w, b: (x * w).sum(1) + b])
+def test_a_layer_inside_vmap_is_skipped_and_the_next_is_calibrated(x, form):
     def run(m, x):
-        return m.head(torch.vmap(m.mapped)(x))
+        return m.head(torch.vmap(form, (0, None, None))(x, *m.mapped.parameters()))
 
     model = Net(run, mapped=nn.Linear(64, 64), head=nn.Linear(64, 10))
     before = copy.deepcopy(model.mapped.weight)
-    (skip,) = calibrate_(model, x).skipped
+    skip = calibrate_(model, x).skipped[0]
     assert skip.name == "mapped.weight" and "vmap" in skip.reason
     assert model.mapped.weight.equal(before)
     assert_unit([model(x)])
+
+
+@pytest.mark.parametrize(
+    "distances",
+    [
+        lambda z, e: z.square().sum(1, keepdim=True) + e.square().sum(1) - 2 * z @ e.T,
+        lambda z, e: -2 * (z @ e.T) + e.square().sum(1),
+    ],
+)
+@pytest.mark.parametrize("width", [4, 256])
+def test_a_codebook_that_is_searched_by_a_product(x, distances, width):
+    def run(m, x):
+        return m.decode(m.codes(distances(m.encode(x), m.codes.weight).argmin(1)))
+
+    codes, encode = nn.Embedding(50, width), nn.Linear(64, width)
+    nn.init.uniform_(codes.weight, -0.02, 0.02)
+    model = Net(run, encode=encode, codes=codes, decode=nn.Linear(width, 64))
+    assert "codebook" in calibrate_(model, x).changed[1].note
+    assert_unit([encode(x), codes.weight, model(x)])
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda h: nn.functional.softplus(100 * h) / 100,
+        lambda h: 30 * (h / 30).tanh(),
+        lambda h: (h / 8).softmax(-1),
+    ],
+    ids=["sharp softplus", "soft cap", "temperature"],
+)
+@pytest.mark.parametrize("bias", [0, nn.Parameter(torch.linspace(-1, 1, 64))])
+def test_an_activations_own_factor_is_kept(x, activation, bias):
+    def layer(x):
+        return x @ weight + bias if torch.is_tensor(bias) else x @ weight
+
+    weight = nn.Parameter(torch.randn(64, 64))
+    calibrate_(Net(lambda m, x: activation(layer(x)), weight=weight, bias=bias), x)
+    assert_unit([layer(x)])
+
+
+@pytest.mark.parametrize(
+    ("terms", "shape"),
+    [
+        (lambda x, w: (torch.stack([x, -x.relu()]) * w).sum(0), (2, 1, 1)),
+        (lambda x, w: (x.view(-1, 8, 8) * w).mean(1), (8, 8)),
+    ],
+    ids=["average", "gain before pooling"],
+)
+def test_a_weighted_sum_that_is_no_dense_layer_is_kept(x, terms, shape):
+    model = Net(lambda m, x: terms(x, m.weight), weight=nn.Parameter(torch.ones(shape)))
+    assert not calibrate_(model, x).changed
+
+
+@pytest.mark.parametrize("std", [1e-300, 1e300])
+def test_the_extremes_of_double_precision(x, std):
+    layer = nn.Linear(64, 8, dtype=torch.float64)
+    nn.init.normal_(layer.weight, std=std)
+    calibrate_(layer, x.double())
+    assert_unit([layer(x.double())])
+
+
+def test_a_factor_beyond_single_precision_is_a_clear_error(x):
+    layer = nn.Linear(64, 8)
+    nn.init.normal_(layer.weight, std=1e-42)
+    with pytest.raises(CalibrationError, match="not finite"):
+        calibrate_(layer, x)

@@ -253,3 +253,23 @@ def test_zeros_that_replace_the_whole_signal_are_no_first_state(x):
     model = Net(lambda m, x, mask: m.b(m.a(x) * mask), a=plain(3), b=nn.Linear(10, 2))
     report = diagnose(model, x, torch.zeros(32, 10))
     assert summary(report) == [("error", "no-gradient")]
+
+
+def large_regression():
+    model = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 1))
+    nn.init.normal_(model[2].weight, std=50)
+    return model
+
+
+@pytest.mark.parametrize("distance", [nn.MSELoss(), nn.L1Loss(), nn.HuberLoss()])
+def test_large_outputs_that_overshoot_a_little_are_earned(x, distance):
+    model = large_regression()
+    targets = 0.9 * model(x).detach()
+    assert diagnose(model, x, loss=lambda y: distance(y, targets)).ok
+    assert not diagnose(model, x, loss=lambda y: distance(y, targets / 100)).ok
+
+
+def test_a_steep_exponential_loss_does_not_pass_for_a_close_fit(x):
+    model, counts = large_regression().double(), torch.ones(32, 1)
+    report = diagnose(model, x.double(), loss=lambda y: nn.PoissonNLLLoss()(y, counts))
+    assert summary(report) == [("error", "output-scale")]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.zoo import cases, sweeps
-from initlab import diagnose
+from initlab import calibrate_, diagnose
 
 CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
 
@@ -110,3 +110,53 @@ def test_only_a_sum_over_a_matrixs_inputs_is_a_product(x, run, operation):
     matrix, vector = nn.Parameter(torch.randn(8, 64)), nn.Parameter(torch.ones(8))
     report = diagnose(Net(run, matrix=matrix, vector=vector), x)
     assert report.layers[0].operation == operation
+
+
+def test_a_product_may_be_summed_twice(x):
+    def run(m, x):
+        terms = x[..., None] * m.factors
+        return terms.sum(1) * terms.mean(1)
+
+    assert diagnose(Net(run, factors=nn.Parameter(torch.randn(64, 8) / 8)), x).ok
+
+
+def test_a_mean_that_is_only_logged_removes_no_offset(x):
+    def run(m, x):
+        hidden = m.first(x)
+        m.spread = (hidden - hidden.mean(0)).square().mean().item()
+        return m.last(hidden.relu())
+
+    model = Net(run, first=nn.Linear(64, 64), last=nn.Linear(64, 10))
+    calibrate_(model, x + 30)
+    assert summary(diagnose(model, x + 30)) == [("error", "input-scale")]
+
+
+def test_the_logarithm_of_a_small_probability_is_no_growing_gradient(x):
+    def run(m, x):
+        probabilities = softmax(m.last(m.first(x).tanh()), 1)
+        return -probabilities[range(32), torch.arange(32) % 10].log().mean()
+
+    model = Net(run, first=nn.Linear(64, 64), last=nn.Linear(64, 10))
+    nn.init.normal_(model.last.weight, std=1.5)
+    assert summary(diagnose(model, x)) == []
+
+
+def test_an_output_of_probabilities_does_not_hide_a_growing_gradient():
+    model = CASES["std 1 tanh, 10 layers"].build(0).append(nn.Softmax(1))
+    x, y = CASES["std 1 tanh, 10 layers"].task.draw()
+    report = diagnose(model, x, loss=lambda p: F.nll_loss(p.log(), y))
+    assert summary(report) == [("error", "saturation")]
+
+
+def test_as_many_steps_as_examples_are_not_taken_for_a_flattened_batch(x):
+    def run(m, x):
+        code = m.bridge(m.encode(x)[1])
+        return m.head(code.expand(len(x), -1, -1))
+
+    parts = {
+        "encode": nn.GRU(32, 8),
+        "bridge": nn.Linear(8, 8),
+        "head": nn.Linear(8, 8),
+    }
+    report = diagnose(Net(run, **parts), x.view(8, 8, 32))
+    assert report.layers[-1].variation > 0.01

@@ -99,6 +99,11 @@ def opaque(tensor: Tensor) -> bool:
     return own_kernels and not tensor.requires_grad
 
 
+def mapped(tensor: Tensor) -> bool:
+    """Say whether a tensor is one slice under ``vmap``, and so cannot be read."""
+    return torch.func.debug_unwrap(tensor).dim() > tensor.dim()
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """List the tensors in tuples, lists, mappings, dataclasses and distributions."""
     if isinstance(value, Tensor):
@@ -125,11 +130,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     A tensor that occurs twice is mapped once, so ``query is key`` stays true.
     """
     distinct = {id(tensor): tensor for tensor in tensors_in(value)}
-    mapped = {key: function(tensor) for key, tensor in distinct.items()}
+    results = {key: function(tensor) for key, tensor in distinct.items()}
 
     def rebuild(part: Any) -> Any:
         if isinstance(part, Tensor):
-            return mapped[id(part)]
+            return results[id(part)]
         if isinstance(part, tuple | list):
             items = [rebuild(item) for item in part]
             if all(new is old for new, old in zip(items, part, strict=True)):

@@ -45,8 +45,9 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     such as a flow's log-scale, and check the result with :func:`diagnose`.
 
     * A layer **written by hand** includes its bias, as in ``x @ w / 8 + b``. A fixed
-      factor belongs to it if a bias or an activation comes next, or if the module
-      that owns the weight returns the result.
+      factor belongs to it if it precedes that bias, if the module that owns the
+      weight returns the result, or if it is the root of 1 / fan_in or 2 / fan_in and
+      an activation other than softmax comes next.
     * **Frozen** and **all-zero** weights are kept. So are the layers that a zero
       weight or gain cuts off, normalization layers, fused recurrent layers such
       as ``nn.LSTM``, and layers inside ``vmap``.
@@ -227,9 +228,10 @@ def _account(
         else:
             skipped.append(Skip(layer.name, f"{part}: " * bool(part) + layer.reason))
     named = {layer.name for layer in (dict(steps) | sweep.layers).values()}
+    biases = sweep.biases | sweep.endings.biases
     for parameter in inventory.parameters:
         name = inventory.names[id(parameter)]
-        if name in named or id(parameter) in sweep.biases:
+        if name in named or id(parameter) in biases:
             continue
         if inventory.is_frozen(parameter):
             reason = "it is frozen"

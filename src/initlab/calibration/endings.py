@@ -1,9 +1,11 @@
 """Find where a hand-written layer ends, since it is that result which is calibrated.
 
-It ends at a bias, before an activation, or where the module that owns its weight
-returns it. Any other factor, such as attention's, comes after the layer.
+It ends at its bias, or where the module that owns its weight returns it. A later
+factor is someone else's, as a temperature or a soft cap is, unless it is the root of
+1 / fan_in or 2 / fan_in and an activation follows.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,10 +17,10 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.origins import Origins
 from initlab.calibration.products import Product
 from initlab.calibration.tails import step_in
-from initlab.tracing.calls import ACTIVATIONS
+from initlab.tracing.calls import ACTIVATIONS, CASTS, layout
 from initlab.tracing.candidates import GATED
 
-_ENTRYWISE = ACTIVATIONS - GATED - {"scaled_dot_product_attention"}
+_ENTRYWISE = ACTIVATIONS - GATED - {"softmax", "scaled_dot_product_attention"}
 
 
 @dataclass(slots=True)
@@ -58,6 +60,7 @@ class Endings:
     Attributes:
         latest: The product that is being followed.
         lengths: For each handle, the gains and offsets that its first call had.
+        biases: The ids of the parameters that were added as biases.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Endings:
     ) -> None:
         self.latest: Unfinished | None = None
         self.lengths: dict[Hashable, int] = {}
+        self.biases: set[int] = set()
         self.expected = expected
         self._inventory, self._origins = inventory, origins
 
@@ -82,7 +86,8 @@ class Endings:
         """See a function that is about to run."""
         latest = self.latest
         if latest and operation in _ENTRYWISE and args and args[0] is latest.result:
-            return self._ended(latest) if self._is_raw(latest.product) else None
+            scaled = self._is_raw(latest.product) and _offsets_fan_in(latest.product)
+            return self._ended(latest) if scaled else None
         return None
 
     def after(
@@ -95,13 +100,29 @@ class Endings:
     ) -> Unfinished | None:
         """See a function that has made tensors from the latest result."""
         latest, self.latest = self.latest, None
-        call = operation, func, args, kwargs
-        if latest and (step := step_in(*call, latest.result, result, self._origins)):
-            latest.product = replace(latest.product, tail=(*latest.product.tail, step))
-            latest.result, self.latest = result, latest
-            if step.kind == "bias" and self._is_raw(latest.product):
-                return self._ended(latest)
-        return None
+        if latest is None:
+            return None
+        only_looked = operation in CASTS and args[0] is not latest.result
+        if only_looked or getattr(result, "dtype", None) == torch.bool:
+            self.latest = latest
+            return None
+        product = latest.product
+        step = step_in(
+            operation, func, args, kwargs, latest.result, result, self._origins
+        )
+        # An offset that is made of the weight, as a distance has, would change with it.
+        origins = filter(None, map(self._origins.of, args))
+        behind = {
+            id(parameter) for origin in origins for parameter in origin.parameters
+        }
+        if step is None or behind & {*map(id, product.origin.parameters)}:
+            return None
+        latest.product = replace(product, tail=(*product.tail, step))
+        latest.result, self.latest = result, latest
+        if step.kind != "bias" or product.bias is not None or latest.length:
+            return None
+        self.biases |= behind
+        return self._ended(latest) if self._is_raw(latest.product) else None
 
     def leave(self, module: nn.Module, output: object) -> Unfinished | None:
         """See a module's output."""
@@ -126,3 +147,13 @@ class Endings:
             return latest
         self.lengths[latest.key] = length
         return latest if length >= self.expected.get(latest.key, 0) else None
+
+
+def _offsets_fan_in(product: Product) -> bool:
+    gain = torch.ones(1, device=product.weight.device)
+    for step in product.tail:
+        gain = step.apply(gain) if step.kind == "gain" else gain
+    leads = any(arg is product.weight for arg in product.args[:1])
+    fan_in, _ = layout(product.operation, product.weight, product.signal, leads)
+    variance = gain.square().item() * fan_in
+    return any(math.isclose(variance, usual, rel_tol=1e-3) for usual in (1, 2))

@@ -27,6 +27,7 @@ class Inventory:
         custom_layers: Modules that own a matrix and have a forward of their own.
         hand_written: Whether any module has a forward of its own.
         generators: The places of the handles that a pass has shown to make weights.
+        codebooks: The ids of the tables that one has shown to be searched.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -50,6 +51,7 @@ class Inventory:
         self.custom_layers = {n: m for n, m in custom.items() if _owns_a_matrix(m)}
         self.hand_written = bool(custom)
         self.generators: set[Hashable] = set()
+        self.codebooks: set[int] = set()
         # Noted now, because a model may give a parameter new memory as it runs.
         self._places = {id(p): place(p) for p in self.parameters if _dense(p)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]

@@ -12,7 +12,8 @@ _SMALL = 2**20  # Up to this many entries, a plain dot product keeps four digits
 def variance(tensor: Tensor) -> float:
     """Return ``tensor.var()`` at any scale, and zero for fewer than two entries."""
     count = tensor.numel()
-    return _moments(real(tensor).flatten())[1] ** 2 / (count - 1) if count > 1 else 0.0
+    spread = _moments(real(tensor).flatten())[1] if count > 1 else 0.0
+    return spread and spread * spread / (count - 1)  # ** would raise on overflow.
 
 
 def unit_factor(share: Tensor, rest: Tensor | None) -> float:
@@ -36,7 +37,7 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
         sums, rest = sums.flatten(), rest.flatten().to(sums.dtype)
     entries = rest.numel()
     rest_total, rest_spread = _moments(rest)
-    room = 1 - rest_spread**2 / entries * count / (count - 1)
+    room = 1 - rest_spread * rest_spread / entries * count / (count - 1)
     if not room > 0:
         return math.nan if math.isnan(room) else 0.0
     if abs(rest_total) > 100 * entries:  # So large a mean would drown the overlap.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn, strided
 
-from initlab.guards import tensors_in
+from initlab.guards import mapped, tensors_in
 from initlab.snapshots import memory
 from initlab.tracing.calls import REARRANGING
 
@@ -108,7 +108,7 @@ def _picked(
     uses = [id(p) for o in origins if o for p in o.parameters]
     if matrix.dim() < 2 or matrix.shape != result.shape or len(set(uses)) < len(uses):
         return ()
-    if result is matrix:  # In place, the old entries are gone.
+    if result is matrix or mapped(result):  # In place, the old entries are gone.
         return ()
     return origin.handles if ((result == matrix) | (result == 0)).all() else ()
 

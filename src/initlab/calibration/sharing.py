@@ -16,7 +16,7 @@ from statistics import fmean
 
 import numpy as np
 
-from initlab.calibration.sweep import Layer
+from initlab.calibration.sweep import CODEBOOK, Layer
 
 DRIFT = 100  # A later call's variance may be this far from one: tenfold in size.
 TOLERANCE = 0.02  # On the logarithm of a variance.
@@ -75,11 +75,12 @@ class Sharing:
             return f"called {calls} times; the variances' geometric mean is one"
         if key in self.held:
             return "kept in proportion to the tied embedding"
-        return f"called {calls} times; calibrated at the first" if calls > 1 else ""
+        reused = calls > 1 and layer.aim != CODEBOOK
+        return f"called {calls} times; calibrated at the first" if reused else ""
 
 
 def _is_tied_table(layer: Layer) -> bool:
-    return any(layer.lookups) and not all(layer.lookups)
+    return layer.aim != CODEBOOK and any(layer.lookups) and not all(layer.lookups)
 
 
 def _judged(layer: Layer) -> list[float]:
@@ -90,7 +91,7 @@ def _judged(layer: Layer) -> list[float]:
 
 def _needs_search(layer: Layer) -> bool:
     drifts = any(not 1 / DRIFT < variance < DRIFT for variance in _judged(layer))
-    return drifts or _is_tied_table(layer)
+    return (drifts and layer.aim != CODEBOOK) or _is_tied_table(layer)
 
 
 def _leader(layer: Layer, shared: list[Layer]) -> Layer | None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import debug_unwrap
 
 from initlab.calibration import products
 from initlab.calibration.endings import Endings, Unfinished
@@ -18,7 +17,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
-from initlab.guards import opaque, tensors_in
+from initlab.guards import mapped, opaque, tensors_in
 from initlab.snapshots import memory
 from initlab.tracing import Interceptor, unwatched
 from initlab.tracing.calls import CASTS, DROPOUT, GAINS
@@ -36,6 +35,7 @@ INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
 AT_TARGET = "its output already has unit variance"
+_LARGEST = torch.finfo(torch.float32).max
 _NEED_A_GRAPH = (
     *(torch.autograd.grad, torch.autograd.backward, Tensor.backward),
     *(Tensor.register_hook, Tensor.retain_grad),
@@ -144,8 +144,6 @@ class Sweep(Interceptor):
             return result
         if latest and any(t is latest.result for t in operands):
             self._rewrite(self.endings.after(operation, func, args, kwargs, result))
-            if self.endings.latest and latest.product.tail[-1].kind == "bias":
-                self.biases.update(id(p) for o in origins for p in o.parameters)
         if origins:
             self.origins.follow(operation, operands, result)
         if origins and not self.origins.of(tensors_in(result)[0]):
@@ -172,7 +170,7 @@ class Sweep(Interceptor):
         if learned := self.origins.of(product.signal):
             self.reasons.update({id(p): INPUT for p in learned.parameters})
         parameters, handles, _ = product.origin
-        if debug_unwrap(product.signal).dim() > product.signal.dim():
+        if mapped(product.signal):
             self.reasons.update({id(parameter): MAPPED for parameter in parameters})
             return product.output(1)
         free = self._inventory.trainable(handles)
@@ -208,7 +206,10 @@ class Sweep(Interceptor):
     ) -> Tensor:
         """Settle a factor; ``result`` is the output at the present one, if known."""
         settled = layer.held or bool(layer.variances)
-        if not settled and product.is_lookup and id(layer.handle) in self._compared:
+        codebooks, table = self._inventory.codebooks, id(layer.handle)
+        if product.is_lookup and table in self._compared and not any(layer.lookups):
+            codebooks.add(table)  # The comparison itself may have been a product.
+        if table in codebooks and layer.aim != CODEBOOK:
             # Aiming at the rows that were picked would pick others, without end.
             if settled := 0 < (whole := variance(layer.handle)) < math.inf:
                 on_target = abs(whole - 1) <= _tolerance(layer.handle.dtype)
@@ -231,11 +232,11 @@ class Sweep(Interceptor):
         slack = _tolerance(product.weight.dtype) / (2 if self._first else 1)
         if not (self._first or layer.aim):
             slack /= 10  # It measured wrong, which only rounding can excuse.
-        if abs(factor**2 - 1) < slack:
+        if abs(factor * factor - 1) < slack:
             result = product.output(1)
             return self._record(layer, product, result, variance(result))
         layer.factor = factor
-        if self._may_round_differently and native:
+        if self._may_round_differently and native and factor < _LARGEST:
             result = _scaled(share, factor, rest)
         else:
             result = product.output(factor)
@@ -307,7 +308,7 @@ def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
 
 
 def _is_bare_bias(signal: Tensor) -> bool:
-    return signal.dim() > 1 and same_for_all_examples(signal)
+    return signal.dim() > 1 and not mapped(signal) and same_for_all_examples(signal)
 
 
 @cache

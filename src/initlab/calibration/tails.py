@@ -1,6 +1,7 @@
 """The steps that finish a hand-written layer, as in ``(x @ w).T / sqrt(n) + b``."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ def step_in(
     if operation in REARRANGING or operation in CONVERTING:
         if leads and after.numel() == before.numel() and after.is_floating_point():
             kind = "view" if operation in REARRANGING else "cast"
+    elif operation == "neg":
+        kind = "gain"
     # In place on the other operand, a step could not be repeated.
     elif len(args) == 2 and after.shape == before.shape and after is not args[leads]:
         linear = leads or operation in ("add", "mul")
@@ -67,11 +70,12 @@ def split(
 
 def _arithmetic(operation: str, other: Any, origins: Origins) -> Kind | None:
     origin = origins.of(other)
+    learned = origin is not None and bool(origin.parameters)
     if operation in ("add", "sub") and origin:
-        is_bias = origin.parameters and len(varying_axes(other)) < 2
-        return "bias" if is_bias else "offset"
-    stored = origin and not origin.parameters and other.numel() == 1
-    number = stored or isinstance(other, int | float)
-    return (
-        "gain" if operation in ("mul", "div", "truediv") and number and other else None
+        return "bias" if learned and len(varying_axes(other)) < 2 else "offset"
+    if operation not in ("mul", "div", "truediv") or learned:
+        return None
+    number = (
+        other.numel() == 1 if isinstance(other, Tensor) else isinstance(other, Real)
     )
+    return "gain" if number and other else None

@@ -109,7 +109,9 @@ def amplifications(run: Pass) -> list[tuple[Call, float]]:
     """
     at_end = sensitivity_at_end(run)
     # Not a residual stream, in which a small class token can hold all the gradient.
-    layers = (c for c in run.calls if _is_layer(c))
+    # Nor a final softmax, at which the logarithm of a small probability is steep.
+    body = run.calls[: run.calls.index(run.products[-1]) + 1] if run.products else []
+    layers = filter(_is_layer, body)
     return [(call, sensitivity(call) / at_end) for call in layers if at_end]
 
 
@@ -121,6 +123,8 @@ def sensitivity_at_end(run: Pass) -> float:
     ends = [a for a, b in pairwise(run.calls) if b in heads and not a.fan_in]
     # Not a loss among the outputs, whose size says nothing about the examples.
     outputs = [call for call in run.outputs if call.shape.numel() > 1]
+    if run.calls and run.calls[-1].operation in ("softmax", "sigmoid"):
+        outputs = []  # Nor probabilities, whose logarithm is steep at the smallest.
     return max([*at_heads, *map(sensitivity, outputs + ends[-1:])], default=0.0)
 
 
@@ -153,12 +157,12 @@ def squared_error(run: Pass, head: Call) -> bool:
 
 
 def size_is_earned(run: Pass) -> bool:
-    """Say whether the loss wants outputs larger about as often as smaller."""
+    """Say whether the loss is nearly met, or as often wants outputs larger."""
     if run.growth is None:
         return False
-    degree, stake, _, proportional = run.growth
+    degree, stake, _, proportional, close = run.growth
     # Under a loss on distances the terms cancel too, however wrong the outputs are.
-    return stake > max(1, 2 * degree) and not proportional
+    return close or (stake > max(1, 2 * degree) and not proportional)
 
 
 def loss_is_flat(run: Pass) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from initlab.diagnosis.thresholds import ORDINARY
+from initlab.diagnosis.thresholds import CLOSE_FIT, ORDINARY
 from initlab.tracing.sizes import MASKED, norm, real
 
 
@@ -43,19 +43,21 @@ class Growth(NamedTuple):
         shares: Each output's part of the degree.
         proportional: Whether the loss is large, and every example's part of it would
             shrink in step with the outputs.
+        close: Whether the errors are small beside the outputs, over most entries.
     """
 
     degree: float
     stake: float
     shares: list[float]
     proportional: bool
+    close: bool
 
 
 def growth(loss: Tensor, scores: list[tuple[Tensor, Tensor]]) -> Growth | None:
     """Measure a loss, given each output that it uses and the gradient there."""
     if not scores or not (value := loss.item()):
         return None
-    shares, stake = [], 0.0
+    shares, stake, even_stake = [], 0.0, 0.0
     by_example: dict[int, Tensor] = {}
     for output, gradient in scores:
         values, pull = real(output), real(gradient)
@@ -63,7 +65,12 @@ def growth(loss: Tensor, scores: list[tuple[Tensor, Tensor]]) -> Growth | None:
         by_example[len(rows)] = by_example.get(len(rows), 0) + rows
         shares.append(rows.sum().item())
         unmasked = values.where(values > MASKED, 0)
-        stake += (_unshifted(unmasked) * pull).abs_().nansum().item()
+        stakes = (_unshifted(unmasked) * pull).abs_()
+        stake += (own := stakes.nansum().item())
+        # An exponential loss has a high stake too, but in its few worst entries.
+        if own > abs(value) and 4 * stakes.numel() * stakes.nanmedian().item() > own:
+            even_stake += own
     degree, gross = sum(shares), sum(r.abs().sum().item() for r in by_example.values())
     proportional = value > ORDINARY and 0.9 < degree and gross < 1.1
-    return Growth(degree, stake / abs(value), shares, proportional)
+    close = even_stake > CLOSE_FIT * value > 0
+    return Growth(degree, stake / abs(value), shares, proportional, close)

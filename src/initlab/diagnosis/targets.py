@@ -27,10 +27,12 @@ def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
         with suppress(RuntimeError):
             (pull,) = grad(loss, output, create_graph=True)
             (bend,) = grad(pull.square().sum() / 2, output, retain_graph=True)
-            squares, curvature = norm(pull) ** 2, (real(pull) * real(bend)).sum().item()
-            if curvature > 0 and (drop := squares**2 / curvature / 2) < 1.1 * value:
+            # Along a unit vector, since the gradient's fourth power could overflow.
+            slope = norm(pull)
+            curvature = (real(pull) / slope * real(bend) / slope).sum().item()
+            if curvature > 0 and (drop := slope / curvature * slope / 2) < 1.1 * value:
                 explained += drop
-                errors = real(pull) * (squares / curvature)
+                errors = real(pull) / curvature
                 size = size_of(errors.reshape(len(errors), -1))
                 rms, variation = size_of(output)
                 if size.rms > ORDINARY * (variation or rms):

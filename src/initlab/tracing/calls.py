@@ -10,7 +10,6 @@ from torch import Tensor
 
 from initlab.tracing.saturation import BOUNDED
 from initlab.tracing.sizes import Size, norm, real
-from initlab.tracing.spelled import CENTRE
 
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 DROPOUT = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
@@ -25,7 +24,8 @@ ENTRYWISE = {
     *("layer_norm", "rms_norm"),
 }
 # These remove from each unit its mean over the batch or the positions.
-CENTRING = {"batch_norm", "instance_norm", CENTRE}
+CENTRING = {"batch_norm", "instance_norm"}
+MEANS = {"mean", "var_mean", "std_mean"}  # With these it may be done by hand.
 # These move a tensor's entries, or pick some, and change none.
 REARRANGING = {
     *("T", "mT", "t", "transpose", "permute", "movedim", "swapaxes", "getitem"),
@@ -37,6 +37,9 @@ ACTIVATIONS = {
     *("relu", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sin"),
     *("softplus", "hardswish", "glu"),
 }
+CANCELLED = (
+    0.02  # Over the batch, gradients that do not cancel sum to about their norm.
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +60,7 @@ class Call:
         typical: That signal's median variation by feature, if it is uneven raw data.
         saturated: The share of a bounded function's outputs where it is flat.
         centred: Whether a normalization then removed each unit's mean.
+        averaged: Whether its mean was taken. The gradient then shows if it was removed.
         gradient: The norm of the gradient at the result, if any arrived.
         fixed: For a table, the positions at which all examples look up the same row.
         telling: The norm of the gradient at the other positions.
@@ -79,6 +83,7 @@ class Call:
     typical: float | None = None
     saturated: float = 0.0
     centred: bool = False
+    averaged: bool = False
     gradient: float | None = None
     fixed: Tensor | None = None
     telling: float = 0.0
@@ -98,6 +103,9 @@ class Call:
         if (gradient := gradients[index]) is None:
             return
         self.gradient = math.hypot(self.gradient or 0.0, norm(gradient))
+        if self.averaged and self.fan_in and gradient.dim() > 1:
+            totals = _units_last(real(gradient), self.unit_axis).flatten(0, -2).sum(0)
+            self.centred |= norm(totals) < CANCELLED * self.gradient
         if self.fixed is not None and gradient.shape == self.shape:
             self.telling = norm(gradient[:, ~self.fixed])
         if self.units is not None and self.unit_gradients is None:

@@ -62,13 +62,13 @@ class Examples:
     def size_of(self, tensor: Tensor) -> Size:
         """Measure a signal."""
         tensor = self.as_rows(tensor)
-        if tensor.dim() > 1 and (axes := self._unflattened.get(tensor.shape[0])):
+        axes = self._unflattened.get(tensor.shape[0]) if tensor.dim() > 1 else None
+        if axes and (tensor.dim() == 2 or min(axes) > 1):
             tensor = tensor.detach().unflatten(0, axes).flatten(2)
         if tensor.dim() != 3:
             return size_of(tensor)
         axes = tensor.shape[:2]
-        if axes[1] > 1:
-            self._unflattened[axes.numel()] = axes
+        self._unflattened[axes.numel()] = axes
         if axes in self.time_first:
             return _time_first_size(tensor)
         size = size_of(tensor)

@@ -16,6 +16,8 @@ from torch.overrides import (
 from initlab.guards import uncompiled
 from initlab.tracing import spelled
 
+_ALIASES = {"multiply": "mul", "divide": "div", "true_divide": "div", "subtract": "sub"}
+
 
 class Interceptor(TorchFunctionMode):
     """Hand each torch function to ``intercept``, and each module's result to ``leave``.
@@ -78,6 +80,7 @@ class Interceptor(TorchFunctionMode):
     ) -> Any:
         # An exported model calls overloads, such as linear.default.
         operation = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        operation = _ALIASES.get(operation, operation)
         if operation == "get":  # A property, such as .T
             operation = getattr(getattr(func, "__self__", None), "__name__", "")
         elif operation == "multi_head_attention_forward":

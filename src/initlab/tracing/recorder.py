@@ -111,9 +111,10 @@ class Recorder(Interceptor):
                     self.shared.append(examples)
         elif operation in ("detach", "data"):
             self.severed += [tensor.grad_fn for tensor in args[:1]]
-        elif operation in calls.CENTRING:
+        elif args and (operation in calls.CENTRING or operation in calls.MEANS):
             if before := self._results.call_behind(args[0], rearranged=True):
-                before.centred = True
+                before.centred |= operation in calls.CENTRING
+                before.averaged |= operation in calls.MEANS
         elif operation == SUMMED_PRODUCT:
             self._forget(self._results.call_behind(args[-1]))
         result = func(*args, **kwargs)

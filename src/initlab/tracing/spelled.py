@@ -1,4 +1,4 @@
-"""Recognize a product, a softmax or a batch's centring that is written out in steps."""
+"""Recognize a matrix product or a softmax that is written out in steps."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-SUMMED_PRODUCT, CENTRE = "summed_product", "centre"
+SUMMED_PRODUCT = "summed_product"
 # For each last step, the function whose result it may complete.
-_EARLIER = {"sum": "mul", "mean": "mul", "div": "exp", "sub": "mean"}
+_EARLIER = {"sum": "mul", "mean": "mul", "div": "exp"}
 STEPS = {*_EARLIER, *_EARLIER.values()}
 
 
@@ -47,18 +47,15 @@ class Spelling:
         """
         reference, earlier = self._begun.get(_EARLIER.get(operation, ""), (None, ()))
         begun = reference and reference()
-        if begun is None or not args or owns(begun):
+        if begun is None or not args or args[0] is not begun or owns(begun):
             return None
-        if operation in ("sum", "mean"):
-            factors = sorted(earlier, key=owns)
-            if args[0] is begun and [*map(owns, factors)] == [False, True]:
-                return _product(func, args, kwargs, *factors)
-        elif len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
-            if operation == "div" and args[0] is begun:
-                return _softmax(func, args, earlier[0])
-            if operation == "sub" and args[1] is begun and args[0] is earlier[0]:
-                return Whole(CENTRE, func, args) if _over_examples(*args) else None
-        return None
+        if operation == "div":
+            by_tensor = len(args) == 2 and not kwargs and isinstance(args[1], Tensor)
+            return _softmax(func, args, earlier[0]) if by_tensor else None
+        del self._begun["mul"]  # A second sum of the same terms is no second layer.
+        factors = sorted(earlier, key=owns)
+        weighted = [*map(owns, factors)] == [False, True]
+        return _product(func, args, kwargs, *factors) if weighted else None
 
 
 def _product(
@@ -75,10 +72,10 @@ def _product(
         return None  # In place, the signal is gone.
     given = axes if isinstance(axes, Sequence) else [axes]
     summed = {axis - terms.dim() * (axis >= 0) for axis in given}
-    units = varying_axes(weight) - summed
-    shared = varying_axes(weight) & varying_axes(signal)
-    # Not a vector that is viewed with more axes, such as the weights of an average.
-    matrix = units or (weight if weight._base is None else weight._base).dim() > 1
+    own, shared = varying_axes(weight), varying_axes(weight) & varying_axes(signal)
+    # Its units read the same signal. A gain before pooling, or an average, has none.
+    root = weight if weight._base is None else weight._base
+    matrix = own > shared or (own == summed and root.dim() == 2)
     if not (matrix and summed and summed <= shared):
         return None
 
@@ -111,9 +108,3 @@ def _softmax(
             if sums.allclose(totals.detach(), rtol=0.01, atol=1e-4):
                 return Whole("softmax", lambda *_: divide(*args), (logits, *axes))
     return None
-
-
-def _over_examples(signal: Tensor, mean: Tensor) -> bool:
-    """Say whether a mean is each unit's own, taken over the first axis."""
-    averaged = varying_axes(signal) - varying_axes(mean)
-    return mean.numel() > 1 and -signal.dim() in averaged
