@@ -189,8 +189,9 @@ def test_an_activations_own_factor_is_kept(x, activation, bias):
     [
         (lambda x, w: (torch.stack([x, -x.relu()]) * w).sum(0), (2, 1, 1)),
         (lambda x, w: (x.view(-1, 8, 8) * w).mean(1), (8, 8)),
+        (lambda x, w: (x[:, None] * w).tanh_().sum(-1), (8, 64)),
     ],
-    ids=["average", "gain before pooling"],
+    ids=["average", "gain before pooling", "bent in place"],
 )
 def test_a_weighted_sum_that_is_no_dense_layer_is_kept(x, terms, shape):
     model = Net(lambda m, x: terms(x, m.weight), weight=nn.Parameter(torch.ones(shape)))

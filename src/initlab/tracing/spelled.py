@@ -26,12 +26,12 @@ class Spelling:
     """Remembers the latest call of each function that may begin such steps."""
 
     def __init__(self) -> None:
-        self._begun: dict[str, tuple[weakref.ref[Tensor], Sequence[Any]]] = {}
+        self._begun: dict[str, tuple[weakref.ref[Tensor], int, Sequence[Any]]] = {}
 
     def note(self, operation: str, args: Sequence[Any], result: object) -> None:
         """Take in a call to one of ``STEPS``."""
         if args and isinstance(result, Tensor) and operation in _EARLIER.values():
-            self._begun[operation] = weakref.ref(result), args
+            self._begun[operation] = weakref.ref(result), _version(result), args
 
     def completed(
         self,
@@ -45,9 +45,11 @@ class Spelling:
 
         ``owns`` says whether a tensor is the model's, and owes nothing to the batch.
         """
-        reference, earlier = self._begun.get(_EARLIER.get(operation, ""), (None, ()))
-        begun = reference and reference()
-        if begun is None or not args or args[0] is not begun or owns(begun):
+        if not args or _EARLIER.get(operation) not in self._begun:
+            return None
+        reference, version, earlier = self._begun[_EARLIER[operation]]
+        begun: Tensor = args[0]
+        if reference() is not begun or _version(begun) != version or owns(begun):
             return None
         if operation == "div":
             by_tensor = len(args) == 2 and not kwargs and isinstance(args[1], Tensor)
@@ -56,6 +58,11 @@ class Spelling:
         factors = sorted(earlier, key=owns)
         weighted = [*map(owns, factors)] == [False, True]
         return _product(func, args, kwargs, *factors) if weighted else None
+
+
+def _version(tensor: Tensor) -> int:
+    """Count the changes made in place, which inference mode does not."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _product(
