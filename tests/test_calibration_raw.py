@@ -55,6 +55,13 @@ def test_every_layer_of_a_flat_model_has_unit_variance(x, form, std):
     assert not calibrate_(model, x).changed
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_layers_behind_a_zero_are_not_fitted_to_its_bias(x, form):
+    model = stack(FORMS[form])
+    nn.init.zeros_(model.weights[0])
+    assert not calibrate_(model, x).changed
+
+
 @pytest.mark.parametrize("form", ["x @ w + b", "broadcast", "turned back"])
 def test_half_precision_that_would_overflow(x, form):
     model = stack(FORMS[form], std=5000).half()

@@ -17,7 +17,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.origins import Origins
 from initlab.calibration.products import Product
 from initlab.calibration.tails import step_in
-from initlab.tracing.calls import ACTIVATIONS, CASTS, layout
+from initlab.tracing.calls import ACTIVATIONS, CASTS
 from initlab.tracing.candidates import GATED
 
 _ENTRYWISE = ACTIVATIONS - GATED - {"softmax", "scaled_dot_product_attention"}
@@ -153,7 +153,6 @@ def _offsets_fan_in(product: Product) -> bool:
     gain = torch.ones(1, device=product.weight.device)
     for step in product.tail:
         gain = step.apply(gain) if step.kind == "gain" else gain
-    leads = any(arg is product.weight for arg in product.args[:1])
-    fan_in, _ = layout(product.operation, product.weight, product.signal, leads)
+    fan_in, _ = product.layout
     variance = gain.square().item() * fan_in
     return any(math.isclose(variance, usual, rel_tol=1e-3) for usual in (1, 2))

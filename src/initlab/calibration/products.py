@@ -11,6 +11,7 @@ from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.origins import Origin, Origins
 from initlab.calibration.tails import Step, split
 from initlab.guards import map_tensors, tensors_in
+from initlab.tracing import calls
 from initlab.tracing.spelled import SUMMED_PRODUCT
 
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -55,6 +56,12 @@ class Product:
     def is_lookup(self) -> bool:
         """Whether the signal is a set of row numbers."""
         return self.operation in _LOOKUPS
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """The fan-in, and the axis of the result that has the units."""
+        leads = any(arg is self.weight for arg in self.args[:1])
+        return calls.layout(self.operation, self.weight, self.signal, leads)
 
     def output(self, factor: float) -> Tensor:
         """Compute the result as it would be with the weight times ``factor``."""
@@ -106,7 +113,7 @@ class Product:
         if self.is_lookup or rows.dim() < 2:
             return False
         if self.operation not in _CONVOLUTIONS:
-            rows = rows.flatten(0, -2)
+            rows = rows.movedim(self.layout[1], -1).flatten(0, -2)
         return same_for_all_examples(rows)
 
     def _call(self, old: Tensor, new: Tensor | None) -> Tensor:
