@@ -161,9 +161,13 @@ def test_a_layer_inside_vmap_is_skipped_and_the_next_is_calibrated(x, form):
     ],
 )
 @pytest.mark.parametrize("width", [4, 256])
-def test_a_codebook_that_is_searched_by_a_product(x, distances, width):
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_codebook_that_is_searched_by_a_product(x, distances, width, one_hot):
     def run(m, x):
-        return m.decode(m.codes(distances(m.encode(x), m.codes.weight).argmin(1)))
+        rows = distances(m.encode(x), m.codes.weight).argmin(1)
+        if one_hot:
+            return m.decode(torch.eye(50)[rows] @ m.codes.weight)
+        return m.decode(m.codes(rows))
 
     codes, encode = nn.Embedding(50, width), nn.Linear(64, width)
     nn.init.uniform_(codes.weight, -0.02, 0.02)
@@ -218,3 +222,18 @@ def test_a_factor_beyond_single_precision_is_a_clear_error(x):
     nn.init.normal_(layer.weight, std=1e-42)
     with pytest.raises(CalibrationError, match="not finite"):
         calibrate_(layer, x)
+
+
+@pytest.mark.parametrize("predicts_first", [False, True])
+def test_a_tied_table_with_a_start_row_is_no_codebook(x, predicts_first):
+    def run(m, x):
+        table = m.tokens.weight
+        hidden = m.norm(m.context(x) + table[0])
+        logits = [hidden @ table.T] if predicts_first else []
+        return [*logits, m.norm(hidden + m.tokens(torch.arange(32))) @ table.T]
+
+    parts = {"tokens": nn.Embedding(100, 64), "norm": nn.LayerNorm(64)}
+    model = Net(run, context=nn.Linear(64, 64), **parts)
+    assert "codebook" not in repr(calibrate_(model, x))
+    mean_log = torch.stack([logits.var() for logits in model(x)]).log().mean()
+    assert abs(mean_log) < 0.02

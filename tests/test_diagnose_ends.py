@@ -264,7 +264,7 @@ def large_regression():
 @pytest.mark.parametrize("distance", [nn.MSELoss(), nn.L1Loss(), nn.HuberLoss()])
 def test_large_outputs_that_overshoot_a_little_are_earned(x, distance):
     model = large_regression()
-    targets = 0.9 * model(x).detach()
+    targets = 0.95 * model(x).detach()
     assert diagnose(model, x, loss=lambda y: distance(y, targets)).ok
     assert not diagnose(model, x, loss=lambda y: distance(y, targets / 100)).ok
 
@@ -272,4 +272,13 @@ def test_large_outputs_that_overshoot_a_little_are_earned(x, distance):
 def test_a_steep_exponential_loss_does_not_pass_for_a_close_fit(x):
     model, counts = large_regression().double(), torch.ones(32, 1)
     report = diagnose(model, x.double(), loss=lambda y: nn.PoissonNLLLoss()(y, counts))
+    assert summary(report) == [("error", "output-scale")]
+
+
+def test_a_loss_on_covariances_does_not_pass_for_a_close_fit(x):
+    layer = nn.Linear(64, 16)
+    nn.init.normal_(layer.weight, std=20)
+    report = diagnose(
+        layer, x, loss=lambda y: (y.T.cov() - torch.eye(16)).square().sum()
+    )
     assert summary(report) == [("error", "output-scale")]

@@ -70,3 +70,24 @@ def test_distant_targets_are_found_beside_a_second_loss(x):
     ).findings
     assert (finding.severity, finding.kind) == ("error", "output-scale")
     assert finding.measured == pytest.approx(1000, 0.01)
+
+
+def test_a_recurrence_may_reach_an_early_step_in_its_second_call():
+    case = CASES["LSTM, recall step 1"]
+    recurrent, (x, y) = case.build(0), case.task.draw()
+    model = Net(lambda m, x: m.body(x) + m.body(x.flip(1)), body=recurrent)
+    assert diagnose(model, x, loss=partial(case.task.loss_against, y)).ok
+
+
+def test_distant_targets_that_hardly_count_are_no_fault(x):
+    def loss(outputs):
+        main, minor = outputs
+        return (main - x).square().sum() + 1e-5 * (minor - 300).square().mean()
+
+    parts = {"main": nn.Linear(64, 64), "minor": nn.Linear(64, 1)}
+    model = Net(
+        lambda m, x: (m.main(h := m.body(x)), m.minor(h)),
+        body=nn.Linear(64, 64),
+        **parts,
+    )
+    assert summary(diagnose(model, x, loss=loss)) == []

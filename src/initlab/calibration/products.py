@@ -107,6 +107,12 @@ class Product:
                 rest = rest.view(-1, *[1] * (self.weight.dim() - 2))
         return split(self.tail, share, rest) if self.tail else (share, rest)
 
+    def picks_rows(self) -> bool:
+        """Say whether it is a lookup, or a product with one-hot rows."""
+        return self.is_lookup or bool(
+            self.signal.dim() and (self.signal.count_nonzero(-1) == 1).all()
+        )
+
     def signal_is_constant(self) -> bool:
         """Say whether every example and position brings the same signal."""
         rows = self.signal

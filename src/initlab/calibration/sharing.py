@@ -80,7 +80,9 @@ class Sharing:
 
 
 def _is_tied_table(layer: Layer) -> bool:
-    return layer.aim != CODEBOOK and any(layer.lookups) and not all(layer.lookups)
+    # A codebook's product comes before its lookup, and an output layer's after.
+    searched = layer.aim == CODEBOOK and layer.lookups[:1] < layer.lookups[-1:]
+    return any(layer.lookups) and not all(layer.lookups) and not searched
 
 
 def _judged(layer: Layer) -> list[float]:

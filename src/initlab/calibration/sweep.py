@@ -207,9 +207,9 @@ class Sweep(Interceptor):
         """Settle a factor; ``result`` is the output at the present one, if known."""
         settled = layer.held or bool(layer.variances)
         codebooks, table = self._inventory.codebooks, id(layer.handle)
-        if product.is_lookup and table in self._compared and not any(layer.lookups):
+        if table in self._compared and not any(layer.lookups) and product.picks_rows():
             codebooks.add(table)  # The comparison itself may have been a product.
-        if table in codebooks and layer.aim != CODEBOOK:
+        if table in codebooks and layer.aim != CODEBOOK and not layer.held:
             # Aiming at the rows that were picked would pick others, without end.
             if settled := 0 < (whole := variance(layer.handle)) < math.inf:
                 on_target = abs(whole - 1) <= _tolerance(layer.handle.dtype)

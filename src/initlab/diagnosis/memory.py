@@ -44,8 +44,10 @@ def forgetting(run: Pass) -> Finding | None:
 def out_of_reach(run: Pass) -> Finding | None:
     """Find a loss that depends on steps with a faint gradient, and on no others."""
     # With any way round the recurrence, the steps might reach the output by that.
-    layers = max(measures.length(run), len({call.weights for call in run.depths}))
-    if run.residuals is None or measures.depth(run) < layers:
+    # Further calls of the same layers are no such way if each has an output of its own.
+    layers = len({call.weights for call in run.depths})
+    calls = len(run.depths) / max(1, len(run.scores))
+    if run.residuals is None or measures.depth(run) < max(layers, calls):
         return None
     for call in run.calls:
         if call.sequence is None or not _faint(call.steps, FAINT_STEP):

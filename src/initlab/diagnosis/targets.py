@@ -21,7 +21,7 @@ def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
     """
     if not (value := loss.item()) > ORDINARY**2:
         return None
-    explained, distant = 0.0, []
+    distant = []
     for output in outputs:
         # The loss may not use it, be linear in it, or have no second derivative.
         with suppress(RuntimeError):
@@ -31,14 +31,13 @@ def distant_targets(loss: Tensor, outputs: list[Tensor]) -> Size | None:
             slope = norm(pull)
             curvature = (real(pull) / slope * real(bend) / slope).sum().item()
             if curvature > 0 and (drop := slope / curvature * slope / 2) < 1.1 * value:
-                explained += drop
                 errors = real(pull) / curvature
                 size = size_of(errors.reshape(len(errors), -1))
                 rms, variation = size_of(output)
                 if size.rms > ORDINARY * (variation or rms):
                     distant.append((drop, size))
-    squared = distant and explained > 0.9 * value
-    return max(distant, key=itemgetter(0))[1] if squared else None
+    explained = sum(drop for drop, _ in distant) > 0.9 * value
+    return max(distant, key=itemgetter(0))[1] if explained else None
 
 
 def too_far(evidence: Evidence) -> Finding | None:

@@ -47,8 +47,9 @@ ORDINARY = 10.0
 JUMP = 4.0
 # Outputs whose size explains less of the loss than this do no harm by that size.
 MINOR_SHARE = 0.25
-# Outputs with this stake in the loss are near their targets. Wrong ones have up to two.
-CLOSE_FIT = 3.0
+# Outputs with this stake in the loss are near their targets. Wrong ones have about two
+# under a squared error, and five under a loss on their covariance.
+CLOSE_FIT = 10.0
 # A gradient this far below another in the same model teaches nothing beside it.
 NEGLIGIBLE = 1e-6
 # A time step with this share of the largest gradient is not learned from. Short
