@@ -237,3 +237,19 @@ def test_a_tied_table_with_a_start_row_is_no_codebook(x, predicts_first):
     assert "codebook" not in repr(calibrate_(model, x))
     mean_log = torch.stack([logits.var() for logits in model(x)]).log().mean()
     assert abs(mean_log) < 0.02
+
+
+@pytest.mark.parametrize("scale", [1 / 8, torch.full((1, 1), 1 / 8)])
+def test_a_fan_in_factor_counts_without_a_bias(x, scale):
+    model = stack(lambda x, w, b: (x @ w.T).mul_(scale))
+    calibrate_(model, x)
+    assert_unit(model(x))
+
+
+def test_a_sparse_batch_meets_a_weight_that_was_compared(x):
+    def run(m, x):
+        return (m.weight - torch.eye(64)).norm(), x @ m.weight
+
+    model = Net(run, weight=nn.Parameter(torch.randn(64, 64)))
+    calibrate_(model, x.to_sparse())
+    assert_unit(model(x)[1:])

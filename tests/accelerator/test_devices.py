@@ -111,3 +111,14 @@ def test_saturation_is_found_in_a_packed_batch(device, x, kind, as_default):
         (finding,) = diagnose(model.to(device), batch).findings
     assert finding.kind == "saturation"
     assert finding.measured == pytest.approx(expected.measured, abs=0.01)
+
+
+def test_a_bias_may_be_added_on_another_device(device, x):
+    weight = nn.Parameter(torch.randn(64, 64, device=device))
+    model = Net(
+        lambda m, x: (x @ m.weight).to("cpu") + m.bias,
+        weight=weight,
+        bias=nn.Parameter(torch.zeros(64)),
+    )
+    calibrate_(model, x.to(device))
+    assert model(x.to(device)).var().item() == pytest.approx(1, abs=1e-3)

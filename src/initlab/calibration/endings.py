@@ -150,9 +150,7 @@ class Endings:
 
 
 def _offsets_fan_in(product: Product) -> bool:
-    gain = torch.ones(1, device=product.weight.device)
-    for step in product.tail:
-        gain = step.apply(gain) if step.kind == "gain" else gain
+    gain = math.prod(step.gain for step in product.tail)
     fan_in, _ = product.layout
-    variance = gain.square().item() * fan_in
+    variance = gain * gain * fan_in
     return any(math.isclose(variance, usual, rel_tol=1e-3) for usual in (1, 2))

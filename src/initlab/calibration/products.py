@@ -12,6 +12,7 @@ from initlab.calibration.origins import Origin, Origins
 from initlab.calibration.tails import Step, split
 from initlab.guards import map_tensors, tensors_in
 from initlab.tracing import calls
+from initlab.tracing.sizes import measurable
 from initlab.tracing.spelled import SUMMED_PRODUCT
 
 _CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -109,9 +110,9 @@ class Product:
 
     def picks_rows(self) -> bool:
         """Say whether it is a lookup, or a product with one-hot rows."""
-        return self.is_lookup or bool(
-            self.signal.dim() and (self.signal.count_nonzero(-1) == 1).all()
-        )
+        if self.is_lookup or not measurable(self.signal):
+            return self.is_lookup
+        return bool((self.signal.count_nonzero(-1) == 1).all())
 
     def signal_is_constant(self) -> bool:
         """Say whether every example and position brings the same signal."""

@@ -80,9 +80,10 @@ class Sharing:
 
 
 def _is_tied_table(layer: Layer) -> bool:
+    if all(layer.lookups) or not any(layer.lookups):
+        return False
     # A codebook's product comes before its lookup, and an output layer's after.
-    searched = layer.aim == CODEBOOK and layer.lookups[:1] < layer.lookups[-1:]
-    return any(layer.lookups) and not all(layer.lookups) and not searched
+    return layer.aim != CODEBOOK or layer.lookups[0] or not layer.lookups[-1]
 
 
 def _judged(layer: Layer) -> list[float]:

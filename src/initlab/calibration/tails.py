@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from initlab.calibration.origins import CONVERTING, Origins
+from initlab.guards import mapped
 from initlab.tracing.calls import REARRANGING
 from initlab.tracing.spelled import varying_axes
 
@@ -19,6 +20,7 @@ class Step(NamedTuple):
 
     kind: Kind
     apply: Callable[[Tensor], Tensor]
+    gain: float = 1.0
 
 
 def step_in(
@@ -31,12 +33,14 @@ def step_in(
     origins: Origins,
 ) -> Step | None:
     """Describe a call that turned one result into another, if it is such a step."""
-    if not args or not isinstance(after, Tensor):
+    if not args or not isinstance(after, Tensor) or after.device != before.device:
+        return None
+    if not after.is_floating_point() or mapped(after):
         return None
     leads = args[0] is before
     kind: Kind | None = None
     if operation in REARRANGING or operation in CONVERTING:
-        if leads and after.numel() == before.numel() and after.is_floating_point():
+        if leads and after.numel() == before.numel():
             kind = "view" if operation in REARRANGING else "cast"
     elif operation == "neg":
         kind = "gain"
@@ -50,7 +54,10 @@ def step_in(
     def apply(result: Tensor) -> Tensor:
         return function(*(result if arg is before else arg for arg in args), **kwargs)
 
-    return Step(kind, apply)
+    if kind != "gain":
+        return Step(kind, apply)
+    gain = apply(torch.ones([1] * before.dim(), device=before.device)).item()
+    return Step(kind, apply, gain) if gain else None
 
 
 def split(
@@ -60,7 +67,7 @@ def split(
     others = torch.zeros_like(share)
     if rest is not None:
         others += rest
-    for kind, apply in tail:
+    for kind, apply, _ in tail:
         if kind in ("view", "gain"):
             share = apply(share)
         if kind != "cast":  # Half precision might overflow before the rescaling.
@@ -75,7 +82,5 @@ def _arithmetic(operation: str, other: Any, origins: Origins) -> Kind | None:
         return "bias" if learned and len(varying_axes(other)) < 2 else "offset"
     if operation not in ("mul", "div", "truediv") or learned:
         return None
-    number = (
-        other.numel() == 1 if isinstance(other, Tensor) else isinstance(other, Real)
-    )
-    return "gain" if number and other else None
+    single = isinstance(other, Tensor) and other.numel() == 1
+    return "gain" if isinstance(other, Real) or single else None
