@@ -7,32 +7,13 @@ from functools import partial
 import pytest
 import torch
 from nets import Net, summary
+from starts import CASES, NAMES
 from torch import nn
 from torch.nn.functional import cross_entropy, l1_loss, mse_loss, triplet_margin_loss
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from benchmarks.zoo import cases, sweeps
 from benchmarks.zoo.architectures import constant, he, normal, plain, refill
 from initlab import diagnose
-
-# Starts whose verdicts rest on different measurements.
-NAMES = [
-    "He, 3 layers",
-    "zero gamma and zero head",
-    "zero gamma, then ReLU",
-    "both layers of a branch zero",
-    "default, 50 layers",
-    "BatchNorm, 32 layers",
-    "BatchNorm 5, inputs + 30",
-    "RNN, recurrence of std 1",
-    "LSTM, recall step 1",
-    "LSTM, 6 layers",
-    "tanh output, large",
-    "targets + 1000",
-    "two outputs, default",
-    "2 LayerNorm gains, zero",
-]
-CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
 
 
 def decay(model):

@@ -6,13 +6,11 @@ import pytest
 import torch
 from linear_forms import FORMS
 from nets import Net, summary
+from starts import CASES, NAMES
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.zoo import cases, sweeps
 from initlab import calibrate_, diagnose
-
-CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
 
 
 def judge(name, rewrite=lambda model: None):
@@ -36,19 +34,14 @@ def rewrite_linears(form, model):
 @pytest.mark.parametrize(
     "name",
     [
-        "He, 3 layers",
+        *NAMES,
         "all constant",
-        "zero gamma and zero head",
-        "both layers of a branch zero",
         "default, 12 layers",
-        "BatchNorm 5, inputs + 30",
         "LayerNorm 5, inputs / 100",
         "He regression, weights x 0.01",
         "stacked GRU, weights x 0.01",
         "bias on padding, epsilon 1e-12, zero",
         "sampled code, default",
-        "tanh output, large",
-        "targets + 1000",
     ],
 )
 def test_linear_layers(name, form):

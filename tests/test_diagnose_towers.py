@@ -5,12 +5,11 @@ from functools import partial
 import pytest
 import torch
 from nets import Net, summary
+from starts import CASES
 from torch import nn
 
-from benchmarks.zoo import cases, sweeps
 from initlab import diagnose
 
-CASES = {case.name: case for case in cases.CASES + sweeps.CASES}
 ANY_TOWERS = [
     "BatchNorm, 32 layers",
     "residual, BatchNorm",

@@ -99,6 +99,11 @@ def opaque(tensor: Tensor) -> bool:
     return own_kernels and not tensor.requires_grad
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def mapped(tensor: Tensor) -> bool:
     """Say whether a tensor is one slice under ``vmap``, and so cannot be read."""
     return torch.func.debug_unwrap(tensor).dim() > tensor.dim()

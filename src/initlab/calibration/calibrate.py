@@ -228,10 +228,9 @@ def _account(
         else:
             skipped.append(Skip(layer.name, f"{part}: " * bool(part) + layer.reason))
     named = {layer.name for layer in (dict(steps) | sweep.layers).values()}
-    biases = sweep.biases | sweep.endings.biases
     for parameter in inventory.parameters:
         name = inventory.names[id(parameter)]
-        if name in named or id(parameter) in biases:
+        if name in named or id(parameter) in sweep.endings.biases:
             continue
         if inventory.is_frozen(parameter):
             reason = "it is frozen"

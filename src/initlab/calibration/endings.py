@@ -60,7 +60,7 @@ class Endings:
     Attributes:
         latest: The product that is being followed.
         lengths: For each handle, the gains and offsets that its first call had.
-        biases: The ids of the parameters that were added as biases.
+        biases: The ids of the parameters that are the layers' biases.
     """
 
     def __init__(

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
+from initlab.guards import base_of
+
 
 class Results:
     """The results of one pass's layers, for as long as the model holds them."""
@@ -17,13 +19,13 @@ class Results:
 
     def note(self, result: Tensor, layer: Hashable, indexed: bool) -> None:
         """Remember a layer's result, and whether it is some rows of a matrix."""
-        base = _base(result)
+        base = base_of(result)
         width = None if indexed else result.shape[-1] if result.dim() else 0
         self._known[id(base)] = weakref.ref(base), layer, width
 
     def maker_of(self, operation: str, operand: Tensor) -> Hashable | None:
         """Return the layer behind a product's second operand, if that is a weight."""
-        base = _base(operand)
+        base = base_of(operand)
         reference, layer, width = self._known.get(id(base), (None, None, None))
         if reference is None or reference() is not base:
             return None
@@ -31,7 +33,3 @@ class Results:
             return layer if width is None and operand is not base else None
         # A result that keeps its width holds examples, to be compared with others.
         return layer if operand.shape[-1] != width else None
-
-
-def _base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base

@@ -11,9 +11,10 @@ _SMALL = 2**20  # Up to this many entries, a plain dot product keeps four digits
 
 def variance(tensor: Tensor) -> float:
     """Return ``tensor.var()`` at any scale, and zero for fewer than two entries."""
-    count = tensor.numel()
-    spread = _moments(real(tensor).flatten())[1] if count > 1 else 0.0
-    return spread and spread * spread / (count - 1)  # ** would raise on overflow.
+    if (count := tensor.numel()) < 2:
+        return 0.0
+    _, spread = _moments(real(tensor).flatten())
+    return spread * spread / (count - 1)  # ** would raise on overflow.
 
 
 def unit_factor(share: Tensor, rest: Tensor | None) -> float:

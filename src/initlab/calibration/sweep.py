@@ -95,7 +95,6 @@ class Sweep(Interceptor):
         self.origins = inventory.origins.copy()
         self.layers: dict[Hashable, Layer] = {}
         self.reasons: dict[int, str] = {}  # By id, for parameters that are no handle.
-        self.biases: set[int] = set()
         self.touched: set[int] = set()  # Memory that the model may have written to.
         self.generators: set[Hashable] = set()  # Layers that should have been left.
         self.endings = Endings(inventory, self.origins, ends or {})
@@ -166,7 +165,7 @@ class Sweep(Interceptor):
     def _run_layer(self, product: Product) -> Tensor:
         self.endings.latest = None
         if bias := self.origins.of(product.bias):
-            self.biases.update(map(id, bias.parameters))
+            self.endings.biases.update(map(id, bias.parameters))
         if learned := self.origins.of(product.signal):
             self.reasons.update({id(p): INPUT for p in learned.parameters})
         parameters, handles, _ = product.origin

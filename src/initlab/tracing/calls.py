@@ -37,9 +37,8 @@ ACTIVATIONS = {
     *("relu", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sin"),
     *("softplus", "hardswish", "glu"),
 }
-CANCELLED = (
-    0.02  # Over the batch, gradients that do not cancel sum to about their norm.
-)
+# Over the batch, gradients that do not cancel sum to about their norm.
+CANCELLED = 0.02
 
 
 @dataclass(slots=True, eq=False)

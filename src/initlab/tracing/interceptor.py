@@ -89,17 +89,9 @@ class Interceptor(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         elif func is unwatched:
             return args[0](*args[1:])
-        elif operation in spelled.STEPS:
-            return self._step(operation, func, args, kwargs or {})
-        return self.intercept(operation, func, args, kwargs or {})
-
-    def _step(
-        self,
-        operation: str,
-        func: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
+        kwargs = kwargs or {}
+        if operation not in spelled.STEPS:
+            return self.intercept(operation, func, args, kwargs)
         if whole := self._spelling.completed(operation, func, args, kwargs, self.owns):
             return self.intercept(*whole, {})
         result = self.intercept(operation, func, args, kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from initlab.guards import Parts, tensors_in
+from initlab.guards import Parts, base_of, tensors_in
 from initlab.tracing import calls, dropout
 from initlab.tracing.calls import Call
 from initlab.tracing.examples import Examples
@@ -221,7 +221,7 @@ class Recorder(Interceptor):
         weight = max(used, key=Tensor.dim)
         if weight is not used[0]:
             call.weights = tuple(dict.fromkeys(self._own[id(weight)][1] + weights))
-        root = weight if weight._base is None else weight._base
+        root = base_of(weight)
         call.direct = isinstance(root, nn.Parameter)
         leads = weight is operands[0]
         call.fan_in, call.unit_axis = calls.layout(

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from initlab.guards import base_of
+
 SUMMED_PRODUCT = "summed_product"
 # For each last step, the function whose result it may complete.
 _EARLIER = {"sum": "mul", "mean": "mul", "div": "exp"}
@@ -79,10 +81,10 @@ def _product(
         return None  # In place, the signal is gone.
     given = axes if isinstance(axes, Sequence) else [axes]
     summed = {axis - terms.dim() * (axis >= 0) for axis in given}
-    own, shared = varying_axes(weight), varying_axes(weight) & varying_axes(signal)
+    own = varying_axes(weight)
+    shared = own & varying_axes(signal)
     # Its units read the same signal. A gain before pooling, or an average, has none.
-    root = weight if weight._base is None else weight._base
-    matrix = own > shared or (own == summed and root.dim() == 2)
+    matrix = own > shared or (own == summed and base_of(weight).dim() == 2)
     if not (matrix and summed and summed <= shared):
         return None
 
