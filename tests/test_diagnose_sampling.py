@@ -198,3 +198,46 @@ def test_zero_heads_under_an_absolute_error_are_no_mixture(x):
         return sum((box - 1 - torch.rand(32, 4)).abs().mean() for box in boxes)
 
     assert diagnose(refill(model, {"": constant(0)}), x, loss=loss).findings == ()
+
+
+def attend(p, by_name):
+    def run(m, x):
+        fused = partial(nn.functional.scaled_dot_product_attention, x, x, x)
+        return fused(dropout_p=p) if by_name else fused(None, p)
+
+    return Net(run)
+
+
+def recur(kind, packed, p):
+    def run(m, x):
+        if packed:
+            x = nn.utils.rnn.pack_sequence([*x])
+        y, _ = m.rnn(x)
+        return nn.utils.rnn.pad_packed_sequence(y, True)[0] if packed else y
+
+    return Net(run, rnn=kind(8, 8, 2, batch_first=True, dropout=p))
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        partial(attend, by_name=True),
+        partial(attend, by_name=False),
+        partial(nn.TransformerEncoderLayer, 8, 2, 16, batch_first=True),
+        *(partial(recur, k, p) for k in (nn.RNN, nn.LSTM, nn.GRU) for p in (0, 1)),
+        nn.AlphaDropout,
+        nn.FeatureAlphaDropout,
+        lambda p: nn.RReLU(0.25 - p / 2, 0.25 + p / 2),
+    ],
+)
+def test_noise_inside_a_fused_function_is_not_taken_for_signal(x, noisy):
+    def report(p):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), noisy(p), nn.Linear(8, 4))
+        return diagnose(model, x.view(32, 8, 8))
+
+    with_noise, without = report(0.5), report(0.0)
+    assert with_noise.layers[-1].variation == pytest.approx(
+        without.layers[-1].variation
+    )
+    assert "dropout" in " ".join(with_noise.unseen)

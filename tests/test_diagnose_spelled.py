@@ -10,6 +10,7 @@ from starts import CASES, NAMES
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.zoo.architectures import normal, plain
 from initlab import calibrate_, diagnose
 
 
@@ -153,3 +154,35 @@ def test_as_many_steps_as_examples_are_not_taken_for_a_flattened_batch(x):
     }
     report = diagnose(Net(run, **parts), x.view(8, 8, 32))
     assert report.layers[-1].variation > 0.01
+
+
+class Unnamed(nn.Module):
+    """An activation that is no module call, so that only its arithmetic shows."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def __call__(self, z):
+        return self.function(z)
+
+
+def as_module(function):
+    return Net(lambda m, z: function(z))
+
+
+@pytest.mark.parametrize("wrap", [Unnamed, as_module])
+@pytest.mark.parametrize(
+    ("function", "flat"),
+    [
+        (lambda z: z.clamp(-1, 1), True),
+        (lambda z: 1 / (1 + (-z.clamp(-40, 40)).exp()), True),
+        (lambda z: z / (1 + z * z).sqrt(), True),
+        (lambda z: z.sign().detach() + (z - z.detach()), False),
+        (lambda z: z / z.std(1, keepdim=True), False),
+    ],
+)
+def test_a_bounded_function_is_known_by_its_slope(x, wrap, function, flat):
+    model = plain(4, normal(10), lambda: wrap(function))
+    nn.init.normal_(model[-1].weight, std=1 / 8)
+    assert (("error", "saturation") in summary(diagnose(model, x))) == flat

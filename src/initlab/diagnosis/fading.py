@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 
 from initlab.diagnosis import measures, memory
+from initlab.diagnosis.drops import for_the_drop
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.remedies import REDRAW, Remedy, entry_size, for_the_jump
 from initlab.diagnosis.report import Finding, place, severity_of
@@ -60,6 +61,10 @@ def _remedy(first: Call, rms: float, variation: float, evidence: Evidence) -> Re
             "that no signal goes round."
         )
         return Remedy(gain.module, fix, "zero-init")
+    if zeros := stacked_zeros(evidence):
+        return Remedy(first.module, zeros.fix, zeros.chapter)
+    if sudden := for_the_drop(evidence):
+        return sudden
     if forgetful := _forgetful(start.products):
         return Remedy(forgetful.module, *memory.remedy(forgetful))
     if first.operation in GATED:

@@ -71,15 +71,15 @@ def faint_output(outputs: list[Call], depths: dict[Call, int]) -> int | None:
     if len(outputs) < 2:
         return None
     heads = last_layers(depths)
-    if min(map(_varying_share, heads), default=1) >= LEVERAGE.warning:
+    if min(map(varying_share, heads), default=1) >= LEVERAGE.warning:
         return None
     shares = {}
     for place, output in enumerate(outputs):
         behind = crossings([output.node], depths, depths) if output.gradient else {}
         last = last_layers(behind)
         # An output that no data reach, such as a learned prior, is rightly constant.
-        if last != heads and any(map(_varying_share, behind)):
-            shares[place] = max(map(_varying_share, last))
+        if last != heads and any(map(varying_share, behind)):
+            shares[place] = max(map(varying_share, last))
     faint = [place for place, share in shares.items() if share < LEVERAGE.warning]
     return min(faint, key=shares.__getitem__, default=None)
 
@@ -89,7 +89,7 @@ def last_layers(depths: dict[Call, int]) -> list[Call]:
     return [call for call, depth in depths.items() if depth == 0]
 
 
-def _varying_share(call: Call) -> float:
+def varying_share(call: Call) -> float:
     """Return the variation of a layer's input, beside that input's size or a bias's."""
     rms, variation = call.source or (1.0, None)
     return 1.0 if variation is None else variation / max(1.0, rms)

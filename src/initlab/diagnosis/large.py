@@ -10,6 +10,7 @@ from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.remedies import REDRAW, Remedy, for_the_jump
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
+    JUMP,
     MINOR_SHARE,
     ORDINARY,
     OUTPUT_PEAK,
@@ -158,6 +159,9 @@ def _for_output(
             return Remedy(call.module, fix, chapter)
     if output.spread > ORDINARY * head.spread:
         fix = f"divide by {peak:.2g} the factor or sum that follows the last layer."
+        # A factor or a sum would pass a relative change on as it is.
+        if max(map(measures.sensitivity, heads)) > JUMP * measures.sensitivity(output):
+            fix = f"start {weight} at zero, and any other whose result is an exponent."
     elif any(call.fan_in == 1 and weight in call.weights for call in run.calls):
         std = head.fan_in**-0.5
         fix = f"draw the tied {weight} with the head's std, {std:.2g} or less."

@@ -27,8 +27,10 @@ def forgetting(run: Pass) -> Finding | None:
             # By shape too: a head shared by the levels of a pyramid is no recurrence.
             reuses[call.weights, call.shape[1:]].append(call)
     # Attention uses one packed matrix up to three times, which is no recurrence.
-    loops = (calls for calls in reuses.values() if len(calls) > 3)
-    histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
+    loops = [calls for calls in reuses.values() if len(calls) > 3]
+    # Behind a zero that is part of the loop, the gradient is faint only until it moves.
+    if not any(calls[0] in run.opened for calls in loops):
+        histories += [(c[0], [k.gradient or 0.0 for k in c]) for c in loops]
     for call, steps in histories:
         if lost := _faint(steps, LOST_STEP):
             ratio = steps[0] / max(steps)

@@ -1,6 +1,7 @@
-"""Find the step that makes a signal large, when it is not a weight matrix."""
+"""Find the one step that makes a signal large, and the tensor behind it."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -31,6 +32,40 @@ def entry_size(name: str, evidence: Evidence) -> float:
     return evidence.norms[name] / math.sqrt(evidence.parameters[name].numel() or 1)
 
 
+def relative_size(name: str, call: Call, evidence: Evidence) -> float:
+    """Return a parameter's size, over the root of 1 / fan_in if it is a matrix."""
+    fan_in = call.fan_in if _is_matrix(name, call) else 1
+    return entry_size(name, evidence) * math.sqrt(fan_in)
+
+
+def _is_matrix(name: str, call: Call) -> bool:
+    return call.direct and call.fan_in > 1 and name == call.weights[0]
+
+
+def for_matrix(call: Call, name: str) -> Remedy:
+    """Replace one weight of a call."""
+    fix = f"draw {name} with mean zero and variance gain^2 / fan_in."
+    return Remedy(call.module, fix, "kaiming")
+
+
+def for_the_largest(calls: Iterable[Call], evidence: Evidence) -> Remedy | None:
+    """Mend the largest parameter that some calls use, if it is unusually large."""
+    sizes = {(c, n): relative_size(n, c, evidence) for c in calls for n in c.weights}
+    if max(sizes.values(), default=0.0) < JUMP:
+        return None
+    call, name = max(sizes, key=sizes.__getitem__)
+    if _is_matrix(name, call):
+        return for_matrix(call, name)
+    added = name != call.weights[0] or call.operation in ("add", "radd")
+    if added and evidence.parameters[name].dim() == 1:
+        return _for_bias(call, name)
+    fix = (
+        f"divide {name} by {entry_size(name, evidence):.2g}, and likewise any other as "
+        "large."
+    )
+    return Remedy(call.module, fix, "pytorch-defaults")
+
+
 def large_bias(call: Call, evidence: Evidence) -> str | None:
     """Name a product's bias, if it supplies most of the result."""
     biases = (n for n in call.weights[1:] if evidence.parameters[n].dim() == 1)
@@ -39,7 +74,7 @@ def large_bias(call: Call, evidence: Evidence) -> str | None:
 
 
 def for_the_jump(evidence: Evidence, until: Call) -> Remedy | None:
-    """Mend the largest rise of the signal up to a call, unless a matrix adds to it."""
+    """Mend the largest rise of the signal up to a call, unless several add to it."""
     run = evidence.start
     # Not a module's result, which may be anything, such as an additive mask.
     calls = [c for c in run.calls if c.weights or c.operation in ACTIVATIONS]
@@ -56,7 +91,8 @@ def for_the_jump(evidence: Evidence, until: Call) -> Remedy | None:
             highest = max(highest, entering.rms)
         if _undoes_the_rise(call):
             largest, found = JUMP, None
-        if _amplifies(call) and not large_bias(call, evidence):
+        amplifies = _gain(call) > JUMP and not large_bias(call, evidence)
+        if amplifies and not _amplifies_alone(call, run.products):
             return None
         rise = call.size.rms / highest
         if rise > largest and not (call in aside and large_bias(call, evidence)):
@@ -79,10 +115,17 @@ def _undoes_the_rise(call: Call) -> bool:
     return call.operation in CENTRING or ORDINARY * (variation or rms) > rms
 
 
-def _amplifies(call: Call) -> bool:
+def _gain(call: Call) -> float:
+    """Return how many times a matrix raises a signal that is not small."""
     matrix = call.fan_in > 1 and call.operation not in RECURRENT
     entering = call.source.rms if call.source else 1.0
-    return matrix and call.size.rms > JUMP * max(1.0, entering)
+    return call.size.rms / max(1.0, entering) if matrix else 0.0
+
+
+def _amplifies_alone(call: Call, products: list[Call]) -> bool:
+    others = (other for other in products if other.weights != call.weights)
+    limit = max(JUMP / 2, min(_gain(call) / ORDINARY, JUMP))
+    return call.direct and all(_gain(other) <= limit for other in others)
 
 
 def _between(before: Call, after: Call, rise: float) -> Remedy:
@@ -102,10 +145,12 @@ def _within(call: Call, evidence: Evidence) -> Remedy | None:
     if call.operation in RECURRENT:
         return Remedy(call.module, ORTHOGONAL, "recurrent-networks")
     if bias := large_bias(call, evidence):
-        fix = f"start {bias}, and any other large hidden bias, at zero."
-        return Remedy(call.module, fix, "pytorch-defaults")
-    name = max(call.weights, key=lambda name: entry_size(name, evidence))
-    if call.fan_in > 1 or (size := entry_size(name, evidence)) < JUMP:
-        return None
-    fix = f"divide {name} by {size:.2g}, and likewise any other as large."
+        return _for_bias(call, bias)
+    if call.fan_in > 1:
+        return for_matrix(call, call.weights[0]) if _gain(call) > JUMP else None
+    return for_the_largest([call], evidence)
+
+
+def _for_bias(call: Call, name: str) -> Remedy:
+    fix = f"start {name}, and any other large hidden bias, at zero."
     return Remedy(call.module, fix, "pytorch-defaults")

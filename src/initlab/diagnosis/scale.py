@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from initlab.diagnosis import fading, growing, large, measures, memory, padding, targets
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import is_raw
-from initlab.diagnosis.report import Finding, severity_of
+from initlab.diagnosis.remedies import for_the_largest, is_raw
+from initlab.diagnosis.report import Finding, severity_of, some
 from initlab.diagnosis.thresholds import (
     LEVERAGE,
     LEVERAGE_OF_DATA,
@@ -38,6 +38,7 @@ def _of_the_signal(evidence: Evidence) -> list[Finding]:
         saturated = replace(saturated, severity="error")
     share, entry = measures.leverage(evidence), _entry(evidence)
     bad_input = _uneven_input(entry) or _input_scale(entry)
+    bad_input = bad_input and _from_its_source(bad_input, entry, evidence)
     if bad_input and bad_input.severity == "error":
         return [bad_input]
     if bad_input and share is not None and _starved_by_input(share, entry):
@@ -125,6 +126,20 @@ def _uneven_input(first: Call) -> Finding | None:
     return Finding(
         "input-scale", severity, first.module, message, share, 1, fix, "layer-scale"
     )
+
+
+def _from_its_source(finding: Finding, entry: Call, evidence: Evidence) -> Finding:
+    """Do not blame a standardized batch for what parameters have since made of it."""
+    calls = evidence.start.calls
+    steps = [call for call in calls[: calls.index(entry)] if call.weights]
+    rms, variation = steps and steps[0].source or (0.0, None)
+    if not 1 / 2 < (variation or 0.0) <= rms < 2:
+        return finding
+    if largest := for_the_largest(steps, evidence):
+        return replace(finding, fix=largest.fix)
+    names = some(call.weights[0] for call in steps)
+    fix = f"set {names} so that each feature varies by about one, as the batch does."
+    return replace(finding, fix=fix)
 
 
 def _starved_by_input(share: float, entry: Call) -> bool:

@@ -200,6 +200,8 @@ def _are_spreads(constant: set[Call], layers: list[Call], run: Pass) -> bool:
 
 
 def _is_constant_layer(call: Call, evidence: Evidence) -> bool:
+    if call.uneven:  # Noise or a mask parts the units.
+        return False
     # With one input each, as in a depthwise filter, the units read different things.
     names = [n for n in evidence.matrices(call) if evidence.parameters[n].shape[1] > 1]
     # All of them, since a random mean beside a constant spread parts the units.

@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
-from initlab.diagnosis import measures, structure, thresholds, twins
+from initlab.diagnosis import measures, thresholds, twins
+from initlab.diagnosis.dead import awaiting_input, no_gradient
 from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.finite import non_finite
 from initlab.diagnosis.report import (
     Finding,
     Layer,
@@ -29,9 +31,9 @@ def judge(evidence: Evidence) -> Report:
 
 def _findings(evidence: Evidence) -> list[Finding]:
     # Either of these makes every other measurement meaningless.
-    if blocker := structure.non_finite(evidence) or _uninformative_batch(evidence):
+    if blocker := non_finite(evidence) or _uninformative_batch(evidence):
         return [blocker]
-    dead, clones = structure.no_gradient(evidence), twins.symmetric(evidence)
+    dead, clones = no_gradient(evidence), twins.symmetric(evidence)
     scale = scale_findings(evidence)
     if dead and clones and twins.cancelled(evidence):
         severity = severity_of(_is_error([dead, clones]))
@@ -47,7 +49,7 @@ def _findings(evidence: Evidence) -> list[Finding]:
     if dead and (_underflowed(evidence) or _is_error(scale, "saturation")):
         dead = None
     if dead and dead.severity == "error":
-        scale = [f for f in scale if f.kind != "vanishing"]
+        scale = [f for f in scale if f.kind != "vanishing" and f.fix != dead.fix]
     copies = twins.copied_layers(evidence)
     findings = [f for f in (dead, clones, *scale, copies) if f is not None]
     if not _is_error(findings) and (gap := _missing_evidence(evidence)):
@@ -126,7 +128,7 @@ def _unseen(evidence: Evidence) -> list[str]:
             f"{count(len(idle), 'trainable parameter')} took no part in this "
             f"backward pass: {some(idle)}."
         )
-    if unfed := structure.awaiting_input(evidence):
+    if unfed := awaiting_input(evidence):
         notes.append(f"the effect of {some(unfed)}, given only zeros in this batch.")
     if start.unmeasured:
         names = [place(name) for name in sorted(start.unmeasured)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from initlab.diagnosis.dormant import wake, zero_units
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.probe import Probe
+from initlab.diagnosis.thresholds import NEGLIGIBLE
 from initlab.guards import map_tensors, tensors_in
 from initlab.tracing import measurable, norm
 
@@ -56,7 +57,7 @@ def gather(probe: Probe) -> Evidence:
     buffers = {name: b for name, b in probe.parts.buffers.items() if measurable(b)}
     woken = replace(woken, gradients=seen)
     inputs = [t.transpose(0, 1) if _has_time_first(t, start) else t for t in inputs]
-    varied = _varied(inputs)
+    varied = _varied(inputs, start)
     return Evidence(
         start, woken, steps, dormant, parameters, buffers, norms, inputs, varied, alone
     )
@@ -90,8 +91,18 @@ def _has_time_first(tensor: Tensor, run: Pass) -> bool:
     return not tensor.is_nested and tensor.shape[:2] in run.time_first
 
 
-def _varied(inputs: list[Tensor]) -> bool:
+def _varied(inputs: list[Tensor], run: Pass) -> bool:
     dense = [t for t in inputs if t.layout == torch.strided and not t.is_nested]
     if not dense:
         return True  # The examples are in some other form; the signals will tell.
-    return any(t.dim() > 0 and not t.equal(t[:1].expand_as(t)) for t in dense)
+    if _rows_differ(first := dense[0]):
+        return True
+    # A later argument's rows may be no examples, as those of an attention mask are not.
+    repeated = first.dim() > 0 and len(first) > 1
+    sources = [call.source for call in run.calls if call.source]
+    unheard = all((size.variation or 0.0) <= NEGLIGIBLE * size.rms for size in sources)
+    return not (repeated and sources and unheard) and any(map(_rows_differ, dense[1:]))
+
+
+def _rows_differ(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and not tensor.equal(tensor[:1].expand_as(tensor))

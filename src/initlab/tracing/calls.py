@@ -53,6 +53,7 @@ class Call:
         weights: The parameters that the call used, directly or transformed. Those
             behind its weight come before its bias.
         direct: Whether its weight is a parameter as it stands, or a view of one.
+        uneven: Whether a weight that is not direct was seen to hold different values.
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
@@ -76,6 +77,7 @@ class Call:
     shape: torch.Size
     weights: tuple[str, ...] = ()
     direct: bool = False
+    uneven: bool = False
     fan_in: int = 0
     unit_axis: int = -1
     source: Size | None = None
@@ -120,7 +122,8 @@ class Call:
 
     def look_for_fixed_rows(self, indices: Tensor) -> None:
         """Note where a table's indices never vary, as at a class token."""
-        if indices.dim() == 2 and len(indices) > 1 and indices.shape == self.shape[:2]:
+        rows = indices.dim() in (1, 2) and indices.shape == self.shape[: indices.dim()]
+        if rows and len(indices) > 1:
             fixed = (indices == indices[0]).all(0)
             self.fixed = fixed if fixed.any() else None
 

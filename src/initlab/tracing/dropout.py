@@ -1,7 +1,8 @@
 """Apply dropout to the gradient alone.
 
 Forward, its noise would pass for variation across examples. Backward it stays, at unit
-gain, because it is what parts identical units.
+gain, because it is what parts identical units. Inside a fused function it can only be
+turned off.
 """
 
 import math
@@ -12,8 +13,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from initlab.tracing.calls import DROPOUT
+from initlab.tracing.calls import DROPOUT, RECURRENT
 from initlab.tracing.provenance import Provenance
+
+# Where each function takes its rate of dropout, or its switch for noise.
+_FUSED = {
+    "scaled_dot_product_attention": (4, "dropout_p"),
+    **dict.fromkeys(["alpha_dropout", "feature_alpha_dropout"], (1, "p")),
+    "rrelu": (3, "training"),
+}
+FUSED = {*_FUSED, *RECURRENT}
+
+
+def turned_off(
+    operation: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]] | None:
+    """Return the arguments for one of ``FUSED`` without its noise, if it has any."""
+    if operation in RECURRENT:
+        # A packed sequence has its batch sizes as a further argument.
+        place, name = 5 + isinstance(args[3], Sequence), "dropout"
+    else:
+        place, name = _FUSED[operation]
+    if place < len(args) and args[place]:
+        off = type(args[place])(0)
+        return (*args[:place], off, *args[place + 1 :]), kwargs
+    if kwargs.get(name):
+        return args, {**kwargs, name: type(kwargs[name])(0)}
+    return None
 
 
 def gradient_only(

@@ -19,6 +19,7 @@ from initlab.tracing.provenance import Provenance
 from initlab.tracing.results import Results
 from initlab.tracing.saturation import BOUNDED, saturated_share
 from initlab.tracing.sizes import Size, measurable, typical_variation
+from initlab.tracing.slopes import follow_slope, squashed_call
 from initlab.tracing.spelled import SUMMED_PRODUCT, varying_axes
 
 _RESULTS = (Tensor, tuple)
@@ -98,6 +99,10 @@ class Recorder(Interceptor):
         if dropped is not None:
             self.noisy = True
             return dropped
+        if operation in dropout.FUSED and (
+            quiet := dropout.turned_off(operation, args, kwargs)
+        ):
+            (args, kwargs), self.noisy = quiet, True
         if operation in calls.RECURRENT:
             args = (_with_own_gradient(args[0]), *args[1:])
             if _takes_time_first(args):
@@ -134,6 +139,8 @@ class Recorder(Interceptor):
                 if self._completes_a_layer(operation, weights, signals, result):
                     self._add_bias(self.calls[-1], weights, operands, result)
                     return result
+                if weights:
+                    self._look_for_a_bound(signals[0])
                 if call := self._record(operation, args, result):
                     if operation in BOUNDED:
                         first = tensors_in(result)[0]
@@ -188,6 +195,16 @@ class Recorder(Interceptor):
             self._provenance.overwritten(result)
         return result
 
+    def _look_for_a_bound(self, signal: Tensor) -> None:
+        """Record the function that made a layer's input, if it may be saturated."""
+        before = squashed_call(self.calls, signal)
+        function = before and self._results.call_behind(signal)
+        if before and function is not before:
+            if function is None:
+                function = self._add("a bounded function", [signal])
+                function.module = before.module
+            follow_slope(before, function, signal)
+
     def _record(self, operation: str, args: Sequence[Any], result: Any) -> Call | None:
         results = [t for t in tensors_in(result) if measurable(t)]
         if not results or id(results[0]) in self._own:
@@ -228,6 +245,7 @@ class Recorder(Interceptor):
             call.operation, weight, signal, leads
         )
         if call.fan_in:
+            call.uneven = not call.direct and _holds_different_values(weight)
             first = self.last_product is None
             self.examples.note_product(call, signal, tensors_in(result)[0], first)
         entering = None if self._data_entered else call.source
@@ -336,6 +354,13 @@ class Replay(Recorder):
 
     def _record(self, operation: str, args: Sequence[Any], result: Any) -> None:
         return None
+
+
+def _holds_different_values(weight: Tensor) -> bool:
+    if not measurable(weight):
+        return False
+    row = weight.detach()[(0,) * (weight.dim() - 1)]
+    return bool((row != row[0]).any())
 
 
 def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:

@@ -34,18 +34,19 @@ def saturated_share(
         named = dict(zip(["query", "key"], args, strict=False), **kwargs)
         return _attention_share(named["query"], named["key"], named.get("scale"))
     if operation in GATED:
-        return max(_share(_near_one(c)) for c in candidates(operation, args, result))
+        return max(share_of(_near_one(c)) for c in candidates(operation, args, result))
     signal, values = args[0] if args else kwargs["input"], real(result)
     if operation == "softmax":
         axis = args[1] if len(args) > 1 else kwargs.get("dim")
         return _one_hot_share(real(signal), values, -1 if axis is None else axis)
     flat = FLAT[operation](values)
-    if (share := _share(flat)) > 0.5 and signal.shape == flat.shape:
-        return _share(flat[real(signal) > MASKED])
+    if (share := share_of(flat)) > 0.5 and signal.shape == flat.shape:
+        return share_of(flat[real(signal) > MASKED])
     return share
 
 
-def _share(flat: Tensor) -> float:
+def share_of(flat: Tensor) -> float:
+    """Return the share of the entries that are true."""
     return flat.count_nonzero().item() / max(1, flat.numel())
 
 
@@ -53,7 +54,9 @@ def _one_hot_share(logits: Tensor, weights: Tensor, axis: int) -> float:
     decided = _near_one(weights.amax(axis))
     if not decided.any():
         return 0.0
-    return _share(decided[(logits > MASKED).sum(axis) > 1])  # Where there is a choice.
+    return share_of(
+        decided[(logits > MASKED).sum(axis) > 1]
+    )  # Where there is a choice.
 
 
 def _attention_share(query: Tensor, key: Tensor, scale: float | None) -> float:

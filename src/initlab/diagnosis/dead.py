@@ -1,60 +1,13 @@
-"""Faults that no rescaling repairs: bad numbers and dead weights."""
+"""Weights that never get a gradient."""
 
-import math
-from itertools import pairwise
+from itertools import dropwhile, pairwise, takewhile
 
-from initlab.diagnosis import thresholds
+from initlab.diagnosis.drops import for_the_drop
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.report import Finding, count, owner, place, severity_of, some
-from initlab.tracing import Call, measurable, norm
+from initlab.diagnosis.remedies import for_the_largest
+from initlab.diagnosis.report import Finding, count, place, severity_of, some
+from initlab.tracing import Call
 from initlab.tracing.calls import RECURRENT
-
-
-def non_finite(evidence: Evidence) -> Finding | None:
-    """Trace a NaN or an infinity back to a stored tensor, the batch or a call."""
-
-    def found(module: str, value: float, message: str, fix: str) -> Finding:
-        return Finding(
-            "non-finite", "error", module, message, value, 1, fix, "pitfalls"
-        )
-
-    start = evidence.start
-    gradients = {n: g for n, g in start.gradients.items() if not math.isfinite(g or 0)}
-    failed = bool(gradients) or not start.finite
-    for name, tensor in (evidence.parameters | evidence.buffers).items():
-        # An infinite entry may be a mask, so it counts only if the pass failed.
-        size = evidence.norms[name] if name in evidence.norms else norm(tensor)
-        if math.isnan(size) or (failed and math.isinf(size) and name in evidence.norms):
-            fix = f"initialize {name}; after to_empty, every tensor needs filling."
-            return found(owner(name), size, f"{name} holds {size}.", fix)
-    if not failed:
-        return None
-    first = next((c for c in start.calls if not math.isfinite(c.size.rms)), None)
-    for index, tensor in enumerate(filter(measurable, evidence.inputs)):
-        size = norm(tensor)
-        if math.isnan(size) or (math.isinf(size) and index == 0):  # Others may mask.
-            fix = "remove or fill in those entries of the data."
-            return found("", size, f"The batch holds {size}.", fix)
-    if first is not None and not start.finite:
-        before = [call.size.rms for call in start.calls[: start.calls.index(first)]]
-        message = f"The result of {first.operation} holds {first.size.rms}"
-        if max(before, default=0) > thresholds.SIGNAL.warning:
-            message += f", after the signal grew to {max(before):.2g}."
-            fix = "draw the weights before it with variance 2 / fan_in or less."
-        else:
-            message += "."
-            fix = "guard the division, root, logarithm or mask just before it."
-        return found(first.module, first.size.rms, message, fix)
-    if not start.finite:
-        message = "Every layer is finite, but the output or the loss is not."
-        fix = "guard the division, root or logarithm that follows the last layer."
-        return found("", math.nan, message, fix)
-    name, value = [*gradients.items()][-1]
-    spoiled = [c.module for c in start.calls if not math.isfinite(c.gradient or 0)]
-    message = f"The output is finite, but the gradient of {name} is {value}."
-    fix = "add a small constant inside any root or norm of zero, or shrink the weights."
-    module = spoiled[-1] if spoiled else owner(name)
-    return found(module, value or math.nan, message, fix)
 
 
 def no_gradient(evidence: Evidence) -> Finding | None:
@@ -109,40 +62,72 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         f"{count(len(matrices), 'weight')}, first {dead[0]}, and stays so after "
         "the other parameters have moved."
     )
-    zeros = {zero: c for c in woken.calls if (zero := _dead_zero(c, evidence))}
-    if zeros:
+    found = ((zero, c) for c in woken.calls if (zero := _dead_zero(c, evidence)))
+    # A zero that something else keeps from waking is no cause.
+    zeros = dict(dropwhile(lambda pair: not _blocks(*pair, woken), found))
+    silenced = _silenced(evidence)
+    biased = silenced and woken.blind and for_the_largest(silenced[:1], evidence)
+    if zeros and not biased:
         zero = next(iter(zeros))
         trainable = zero in woken.gradients
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
         fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
         return _found(zeros[zero].module, trainable or most, message, fix, "zero-init")
-    for before, call in pairwise(woken.calls):
-        moved = any(woken.gradients.get(name) for name in call.weights)
-        if call.size.rms == 0 < before.size.rms and not moved:
-            message = (
-                f"{tally} The result of {call.operation} after {place(before.module)} "
-                "is zero throughout."
-            )
-            fix = "start the biases before it at zero and the weights with mean zero."
-            # A function has no module of its own, so name the layer that feeds it.
-            inside = not call.module or before.module.startswith(f"{call.module}.")
-            module = before.module if inside else call.module
-            blind = any(h.source and h.source.variation == 0 for h in woken.heads)
-            # Or it is itself an output, beside others that are sound.
-            blind |= any(
-                o.gradient and o.size.rms == 0 and o.shape == call.shape
-                for o in woken.outputs
-            )
-            return _found(module, most or blind, message, fix, "kaiming")
-    fix = "look for a flat function after it, such as a rounding or a mask."
-    fatal = most and dead[0] == next(iter(matrices))
+    if silenced:
+        return _silent_function(*silenced, tally, most, evidence)
+    flat = "look for a flat function after it: a rounding, a mask or an underflow."
+    module, fix, chapter = for_the_drop(evidence) or (first.module, flat, "zero-init")
+    fatal = (most or woken.blind) and dead[0] == next(iter(matrices))
     # A zero gain that saw no signal either, because an earlier one was zero too.
     for call in evidence.zero_gains(woken):
         if woken.gradients.get(gain := call.weights[0]) == 0:
-            first, fix = call, _raise_gains(gain)
-            break
-    return _found(first.module, fatal, tally, fix, "zero-init")
+            return _found(call.module, fatal, tally, _raise_gains(gain), "zero-init")
+    return _found(module, fatal, tally, fix, chapter)
+
+
+def _silenced(evidence: Evidence) -> tuple[Call, Call] | None:
+    """Find a call that turns a result to zero for good, with no zero weight."""
+    run = evidence.woken
+    for before, call in pairwise(run.calls):
+        moved = any(run.gradients.get(name) for name in call.weights)
+        by_a_zero = _dead_zero(call, evidence)
+        if call.size.rms == 0 < before.size.rms and not (moved or by_a_zero):
+            return before, call
+    return None
+
+
+def _silent_function(
+    before: Call, call: Call, tally: str, most: bool, evidence: Evidence
+) -> Finding:
+    woken = evidence.woken
+    message = (
+        f"{tally} The result of {call.operation} after {place(before.module)} is zero "
+        "throughout."
+    )
+    fix = "start the biases before it at zero and the weights with mean zero."
+    if cause := for_the_largest([before], evidence) or for_the_drop(evidence):
+        fix = cause.fix
+    # A function has no module of its own, so name the layer that feeds it.
+    inside = not call.module or before.module.startswith(f"{call.module}.")
+    blind = any(h.source and h.source.variation == 0 for h in woken.heads)
+    # Or it is itself an output, beside others that are sound.
+    blind |= any(
+        o.gradient and o.size.rms == 0 and o.shape == call.shape for o in woken.outputs
+    )
+    module = before.module if inside else call.module
+    return _found(module, most or blind, message, fix, "kaiming")
+
+
+def _blocks(zero: str, call: Call, run: Pass) -> bool:
+    """Say whether a zero is frozen, or ends a signal that reaches it."""
+    if zero not in run.gradients:
+        return True
+    if call.source and call.source.rms == 0:
+        return False
+    onward = run.calls[run.calls.index(call) :]
+    constant = takewhile(lambda later: not later.size.variation, onward)
+    return any(later.size.rms == 0 for later in constant)
 
 
 def _raise_gains(first: str) -> str:
