@@ -10,7 +10,7 @@ from typing import get_args
 
 import torch
 
-from benchmarks.zoo import cases, held_out, sweeps, wide
+from benchmarks.zoo import cases, held_out, spoiled, sweeps, wide
 from benchmarks.zoo.checkers import CHECKERS, verdict
 from benchmarks.zoo.labels import Case, Label, outcome
 
@@ -19,6 +19,7 @@ GROUPS = {
     "sweeps": sweeps.CASES,
     "held-out": held_out.CASES,
     "wide": wide.CASES,
+    "spoiled": spoiled.CASES,
 }
 
 

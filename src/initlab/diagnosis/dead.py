@@ -73,7 +73,9 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
         fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
-        return _found(zeros[zero].module, trainable or most, message, fix, "zero-init")
+        # The rest of a model trains as fast without one of many branches.
+        fatal = most or (trainable and 4 * len(dead) >= len(matrices))
+        return _found(zeros[zero].module, fatal, message, fix, "zero-init")
     if silenced:
         return _silent_function(*silenced, tally, most, evidence)
     flat = "look for a flat function after it: a rounding, a mask or an underflow."
@@ -110,7 +112,10 @@ def _silent_function(
         fix = cause.fix
     # A function has no module of its own, so name the layer that feeds it.
     inside = not call.module or before.module.startswith(f"{call.module}.")
-    blind = any(h.source and h.source.variation == 0 for h in woken.heads)
+    starved = [h for h in woken.heads if h.source and h.source.variation == 0]
+    # Last layers of one shape that make one output are terms of a sum, as experts are.
+    spare = {h.shape for h in woken.heads if h not in starved}
+    blind = any(len(woken.outputs) > 1 or head.shape not in spare for head in starved)
     # Or it is itself an output, beside others that are sound.
     blind |= any(
         o.gradient and o.size.rms == 0 and o.shape == call.shape for o in woken.outputs

@@ -12,8 +12,10 @@ from initlab.diagnosis.remedies import REDRAW, Remedy, entry_size, for_the_jump
 from initlab.diagnosis.report import Finding, place, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
+    JUMP,
     LEVERAGE,
     LEVERAGE_OF_SPARE,
+    LEVERAGE_UNDER_OFFSET,
     ORDINARY,
 )
 from initlab.tracing import Call
@@ -42,7 +44,10 @@ def vanishing(share: float | None, evidence: Evidence) -> Finding | None:
         f"{left:.2g}{decay}."
     )
     module, fix, chapter = _remedy(first, head.rms, left, evidence)
-    severity = severity_of(share < LEVERAGE.error)
+    sizes = (call.source for call in products[1:] if call.source)
+    offset = any(rms > max(JUMP, ORDINARY * (varies or rms)) for rms, varies in sizes)
+    limit = LEVERAGE_UNDER_OFFSET if offset else LEVERAGE.error
+    severity = severity_of(share < limit)
     return Finding("vanishing", severity, module, message, share, 1, fix, chapter)
 
 

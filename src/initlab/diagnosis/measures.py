@@ -66,7 +66,8 @@ def _pull_of_gain(call: Call, run: Pass) -> float:
     if call.source is None or not call.source.variation or not call.gradient:
         return 0.0
     pull = call.gradient * call.source.variation
-    if call in run.opened and call.operation.endswith("norm"):
+    small = call in run.opened or call.size.rms < 1 / ORDINARY
+    if small and call.operation.endswith("norm"):
         return pull / math.hypot(call.source.rms, NORM_EPSILON**0.5)
     if call.operation not in GAINS:
         return 0.0

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from initlab.diagnosis import fading, growing, large, measures, memory, padding, targets
+from initlab.diagnosis.bottleneck import summing_layer
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.remedies import for_the_largest, is_raw
 from initlab.diagnosis.report import Finding, severity_of, some
@@ -52,8 +53,8 @@ def _of_the_signal(evidence: Evidence) -> list[Finding]:
         or fading.vanishing(share, evidence)
         or fading.vanishing_output(evidence)
     )
-    loud = large.too_large(evidence)
-    symptoms = [f for f in (saturated, loud, chaos, faint) if f]
+    loud, summed = large.too_large(evidence), summing_layer(evidence)
+    symptoms = [f for f in (saturated, loud, chaos, faint, summed) if f]
     symptoms += filter(None, [memory.out_of_reach(evidence.woken)])
     if not symptoms:
         lesser = (

@@ -21,6 +21,8 @@ LEVERAGE = Limits(0.1, 0.02)
 LEVERAGE_OF_SPARE = 1e-3
 # Small weights grow in training and small data do not, so there less is too little.
 LEVERAGE_OF_DATA = 0.2
+# The same under a large offset, which keeps the steps too short to remove it.
+LEVERAGE_UNDER_OFFSET = 0.06
 # How much a typical feature varies, as a share of the whole input's size.
 TYPICAL_FEATURE = Limits(0.25, 0.125)
 # How many times a relative disturbance grows on its way to the output.
@@ -35,6 +37,8 @@ TARGET_OFFSET = Limits(20.0, 50.0)
 TARGET_DISTANCE = Limits(100.0, 10_000.0)
 # The root mean square of the signal that the last layer multiplies.
 SIGNAL = Limits(100.0, 1000.0)
+# The same for the result of a constant matrix that has no way round it.
+SUMMED_SIGNAL = Limits(2.5, 5.0)
 # The share of outputs at which a bounded function is flat. An error needs two calls.
 SATURATION = Limits(0.5, 0.9)
 # The same for softmax, which chooses what gets a gradient at all.

@@ -160,7 +160,7 @@ def _one_sided_layers(trained: list[Call], evidence: Evidence) -> Finding | None
     alike: list[Call] = []
     for seen, call in enumerate(layers, 1):
         names = evidence.matrices(call)
-        if call.direct and all(_is_one_sided(name, evidence) for name in names):
+        if call.direct and all(is_one_sided(name, evidence) for name in names):
             alike.append(call)
         if 4 * (seen - len(alike)) > len(layers):
             return None
@@ -180,7 +180,8 @@ def _has_many_units(call: Call) -> bool:
     return math.prod(call.shape[call.unit_axis :][:1]) > thresholds.FEW_UNITS
 
 
-def _is_one_sided(name: str, evidence: Evidence) -> bool:
+def is_one_sided(name: str, evidence: Evidence) -> bool:
+    """Say whether the mean of a parameter's entries outweighs their spread."""
     weight, size = evidence.parameters[name], evidence.norms[name]
     if not size or not measurable(weight):
         return False
@@ -205,10 +206,11 @@ def _is_constant_layer(call: Call, evidence: Evidence) -> bool:
     # With one input each, as in a depthwise filter, the units read different things.
     names = [n for n in evidence.matrices(call) if evidence.parameters[n].shape[1] > 1]
     # All of them, since a random mean beside a constant spread parts the units.
-    return bool(names) and all(_is_constant(name, evidence) for name in names)
+    return bool(names) and all(is_constant(name, evidence) for name in names)
 
 
-def _is_constant(name: str, evidence: Evidence) -> bool:
+def is_constant(name: str, evidence: Evidence) -> bool:
+    """Say whether a parameter holds one value throughout, other than zero."""
     weight, size = evidence.parameters[name], evidence.norms[name]
     if not size or not measurable(weight):
         return False
