@@ -44,6 +44,14 @@ def zero_branch():
     return refill(Net(run, **layers), zeros)
 
 
+def adapted():
+    def run(m, x):
+        return m.head((m.base(x) + m.up(m.down(x))).relu())
+
+    layers = {name: nn.Linear(64, 64) for name in ("base", "down", "up", "head")}
+    return refill(Net(run, **layers), {"up.weight": normal(1e-4)})
+
+
 def recurrent():
     return Net(
         lambda m, x: m.head(m.rnn(x.view(-1, 8, 8))[0][:, -1]),
@@ -95,6 +103,7 @@ def weight_normed():
         (normalized, "3.0.bias", constant(-30)),
         (zero_head, "2.bias", constant(-30)),
         (zero_branch, "last.bias", constant(-30)),
+        (adapted, "base.bias", constant(-30)),
         (recurrent, "rnn.bias_ih_l0", lambda bias: bias.data[24:48].fill_(10)),
         (gated, "gates", constant(-10)),
         (radial, "centres", normal(100)),
@@ -171,3 +180,21 @@ def test_a_mask_does_not_make_identical_examples_differ():
 def test_examples_may_differ_in_a_later_argument_alone(x):
     model = Net(lambda m, canvas, x: m.body(canvas + x), body=plain(3))
     assert diagnose(model, torch.zeros_like(x), x).findings == ()
+
+
+def test_one_user_with_many_items_is_a_batch_of_different_examples():
+    model = Net(
+        lambda m, users, items: (m.users(users) * m.items(items)).sum(1) + m.bias,
+        users=nn.Embedding(50, 8),
+        items=nn.Embedding(50, 8),
+        bias=nn.Parameter(torch.zeros(1)),
+    )
+    assert diagnose(model, torch.full((32,), 3), torch.arange(32)).findings == ()
+
+
+def test_the_batch_is_blamed_only_for_its_own_scale(x):
+    model = refill(radial(), {"centres": normal(2)})
+    assert diagnose(model, x).findings[0].fix.startswith("set centres so that")
+    two = Net(lambda m, a, b: m.a(a) + m.b(b), a=plain(1), b=plain(1))
+    fixes = [finding.fix for finding in diagnose(two, x, 300 * x + 1000).findings]
+    assert fixes[0].startswith("standardize each feature")

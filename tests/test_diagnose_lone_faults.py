@@ -3,14 +3,16 @@
 from functools import partial
 
 import pytest
-from nets import summary
+import torch
+from nets import Net, summary
 from torch import nn
 
 from benchmarks.zoo import held_out_models
-from benchmarks.zoo.architectures import constant, he, lecun, plain, residual
+from benchmarks.zoo.architectures import constant, he, lecun, plain, refill, residual
 from benchmarks.zoo.labels import Case, outcome
 from benchmarks.zoo.tasks import IMAGES
 from initlab import diagnose
+from initlab.models import mlp
 
 FOUR = Case("He", partial(plain, 4))
 TANH = Case("tanh", partial(plain, 4, lecun, nn.Tanh))
@@ -51,3 +53,35 @@ def test_the_verdict_agrees_with_training(sound, name, init, expected):
     report = diagnose(model, x)
     assert summary(report) == expected
     assert outcome(case, 0)[0] != ("broken" if report.ok else "healthy")
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        (lambda m, x: m.body(torch.cat([m.dead(x[:, :32]), x[:, 32:]], 1)), "error"),
+        (lambda m, x: torch.cat([h := m.body(x), m.dead(h[:, :32])], 1), "error"),
+        (lambda m, x: m.head((h := m.body(x))[:, 32:] + m.dead(h[:, :32])), "warning"),
+    ],
+)
+def test_a_dead_branch_is_fatal_if_it_alone_reads_or_writes_something(x, run, expected):
+    dead = mlp([32, 32, 32], init=constant(0))
+    model = Net(run, dead=dead, body=mlp([64] * 9, init=he), head=nn.Linear(32, 4))
+    assert summary(diagnose(model, x)) == [(expected, "no-gradient")]
+
+
+def test_many_small_gains_in_a_row_do_not_soon_grow(x):
+    def activation():
+        norm = refill(nn.LayerNorm(64), {"weight": constant(0.003)})
+        return nn.Sequential(norm, nn.ReLU())
+
+    assert summary(diagnose(plain(9, he, activation), x)) == [("error", "vanishing")]
+
+
+def test_a_constant_layer_is_harmless_if_the_data_go_round_it(x):
+    model = Net(
+        lambda m, x: m.body(x + m.gate * m.branch(x)),
+        gate=nn.Parameter(torch.zeros(1)),
+        branch=refill(nn.Linear(64, 64), {"weight": constant(1)}),
+        body=plain(2),
+    )
+    assert diagnose(model, x).findings == ()

@@ -241,3 +241,12 @@ def test_noise_inside_a_fused_function_is_not_taken_for_signal(x, noisy):
         without.layers[-1].variation
     )
     assert "dropout" in " ".join(with_noise.unseen)
+
+
+def test_attention_without_its_dropout_can_still_be_differentiated_twice(x):
+    def run(m, x):
+        energy = m.block(x.requires_grad_()).pow(3).sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    block = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    assert diagnose(Net(run, block=block), x.view(32, 8, 8)).ok

@@ -6,12 +6,18 @@ learning rate, so that the other directions take long to open.
 
 from itertools import takewhile
 
+import torch
+from torch import Tensor
+
 from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.remedies import for_matrix
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import SUMMED_SIGNAL
 from initlab.diagnosis.twins import is_constant, is_one_sided
 from initlab.tracing import Call
+from initlab.tracing.sizes import real
+
+MOST_EXAMPLES = 64
 
 
 def summing_layer(evidence: Evidence) -> Finding | None:
@@ -22,7 +28,9 @@ def summing_layer(evidence: Evidence) -> Finding | None:
         if size <= SUMMED_SIGNAL.warning * max(1.0, entering) or not call.direct:
             continue
         name = call.weights[0]
-        hidden = call.fan_in > 1 and run.depths.get(call) and name in run.gradients
+        # The units of a depthwise filter read different channels.
+        shared = call.fan_in > 1 and evidence.parameters[name].shape[1:2] != (1,)
+        hidden = shared and run.depths.get(call) and name in run.gradients
         if not (hidden and is_one_sided(name, evidence) and _carries_all(call, run)):
             continue
         # What spread the weights have passes the other directions.
@@ -42,7 +50,17 @@ def _carries_all(call: Call, run: Pass) -> bool:
     """Say whether no layer lies beside a call, and no shortcut passes it."""
     height, depth = run.heights[call], run.depths[call]
     others = (c for c in run.depths if c is not call and run.heights[c] <= height)
-    return all(run.heights[c] < height and run.depths[c] > depth for c in others)
+    if not all(run.heights[c] < height and run.depths[c] > depth for c in others):
+        return False
+    # A shortcut that starts at the data is not in the graph, but shows in the outputs.
+    return height > 1 or all(map(_has_two_directions_at_most, run.scores))
+
+
+def _has_two_directions_at_most(scores: Tensor) -> bool:
+    """Say whether examples differ as they would through one number and a ReLU."""
+    rows = real(torch.atleast_2d(scores)).flatten(1)[:MOST_EXAMPLES].cpu().double()
+    powers = torch.linalg.svdvals((rows - rows.mean(0)).nan_to_num(0, 0, 0)) ** 2
+    return bool(powers[:2].sum() >= 0.9 * powers.sum())
 
 
 def _is_normalized(call: Call, run: Pass) -> bool:

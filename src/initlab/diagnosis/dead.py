@@ -4,10 +4,10 @@ from itertools import dropwhile, pairwise, takewhile
 
 from initlab.diagnosis.drops import for_the_drop
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import for_the_largest
+from initlab.diagnosis.remedies import Remedy, for_the_largest
 from initlab.diagnosis.report import Finding, count, place, severity_of, some
 from initlab.tracing import Call
-from initlab.tracing.calls import RECURRENT
+from initlab.tracing.calls import ACTIVATIONS, RECURRENT
 
 
 def no_gradient(evidence: Evidence) -> Finding | None:
@@ -66,7 +66,7 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     # A zero that something else keeps from waking is no cause.
     zeros = dict(dropwhile(lambda pair: not _blocks(*pair, woken), found))
     silenced = _silenced(evidence)
-    biased = silenced and woken.blind and for_the_largest(silenced[:1], evidence)
+    biased = silenced and woken.blind and _for_its_input(silenced[1], evidence)
     if zeros and not biased:
         zero = next(iter(zeros))
         trainable = zero in woken.gradients
@@ -74,7 +74,9 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         message = f"{tally} The cause: {zero} is {state}."
         fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
         # The rest of a model trains as fast without one of many branches.
-        fatal = most or (trainable and 4 * len(dead) >= len(matrices))
+        stem = any(woken.heights[matrices[name]] == 1 for name in dead)
+        minor = 4 * len(dead) < len(matrices) and not (stem or _loses_an_output(woken))
+        fatal = most or (trainable and not minor)
         return _found(zeros[zero].module, fatal, message, fix, "zero-init")
     if silenced:
         return _silent_function(*silenced, tally, most, evidence)
@@ -108,20 +110,33 @@ def _silent_function(
         "throughout."
     )
     fix = "start the biases before it at zero and the weights with mean zero."
-    if cause := for_the_largest([before], evidence) or for_the_drop(evidence):
+    if cause := _for_its_input(call, evidence) or for_the_drop(evidence):
         fix = cause.fix
     # A function has no module of its own, so name the layer that feeds it.
     inside = not call.module or before.module.startswith(f"{call.module}.")
-    starved = [h for h in woken.heads if h.source and h.source.variation == 0]
-    # Last layers of one shape that make one output are terms of a sum, as experts are.
-    spare = {h.shape for h in woken.heads if h not in starved}
-    blind = any(len(woken.outputs) > 1 or head.shape not in spare for head in starved)
-    # Or it is itself an output, beside others that are sound.
-    blind |= any(
+    module = before.module if inside else call.module
+    # It may itself be an output, beside others that are sound.
+    silent = any(
         o.gradient and o.size.rms == 0 and o.shape == call.shape for o in woken.outputs
     )
-    module = before.module if inside else call.module
-    return _found(module, most or blind, message, fix, "kaiming")
+    fatal = most or silent or _loses_an_output(woken)
+    return _found(module, fatal, message, fix, "kaiming")
+
+
+def _for_its_input(call: Call, evidence: Evidence) -> Remedy | None:
+    """Mend a large parameter between a call and the activation before it."""
+    calls = evidence.woken.calls
+    earlier = reversed(calls[: calls.index(call)])
+    feeding = takewhile(lambda other: other.operation not in ACTIVATIONS, earlier)
+    return for_the_largest(feeding, evidence)
+
+
+def _loses_an_output(run: Pass) -> bool:
+    """Say whether some last layer gets no variation, and no other can stand in."""
+    starved = [h for h in run.heads if h.source and h.source.variation == 0]
+    # Last layers of one shape that make one output are terms of a sum, as experts are.
+    spare = {head.shape for head in run.heads if head not in starved}
+    return any(len(run.outputs) > 1 or head.shape not in spare for head in starved)
 
 
 def _blocks(zero: str, call: Call, run: Pass) -> bool:

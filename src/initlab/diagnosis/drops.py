@@ -17,6 +17,8 @@ from initlab.tracing import Call
 def for_the_drop(evidence: Evidence) -> Remedy | None:
     """Mend a signal that is lost in one step, and not a little in every layer."""
     step = _steepest_step(evidence.start)
+    if largest := for_the_largest(step, evidence):
+        return largest
     small = [call for call in evidence.start.calls if _is_small(call, evidence)]
     for call in (call for call in step if call in small):
         if not call.fan_in:
@@ -24,7 +26,7 @@ def for_the_drop(evidence: Evidence) -> Remedy | None:
             return Remedy(call.module, fix, "pytorch-defaults")
         lone = all(other.weights == call.weights for other in small if other.fan_in)
         return for_matrix(call, call.weights[0]) if lone else None
-    return for_the_largest(step, evidence)
+    return None
 
 
 def _is_small(call: Call, evidence: Evidence) -> bool:

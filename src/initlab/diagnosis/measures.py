@@ -47,7 +47,10 @@ def leverage(evidence: Evidence) -> float | None:
         useful = max(useful, reach * variation)
         whole = max(whole, reach * size, _pull_of_bias(call, evidence))
     if evidence.varied:
-        useful = max(useful, *(_pull_of_gain(call, start) for call in trained))
+        small = [call for call in start.normalizations if call.size.rms < 1 / ORDINARY]
+        # One or two small gains soon grow, and more hold one another back.
+        growing = {*start.opened, *(small if len(small) < 3 else ())}
+        useful = max(useful, *(_pull_of_gain(c, c in growing) for c in trained))
     return min(1.0, useful / whole)
 
 
@@ -61,13 +64,12 @@ def _reach(call: Call, run: Pass) -> float:
     return reach
 
 
-def _pull_of_gain(call: Call, run: Pass) -> float:
+def _pull_of_gain(call: Call, growing: bool) -> float:
     """A gain that starts small, as in LayerScale, can open a path by itself."""
     if call.source is None or not call.source.variation or not call.gradient:
         return 0.0
     pull = call.gradient * call.source.variation
-    small = call in run.opened or call.size.rms < 1 / ORDINARY
-    if small and call.operation.endswith("norm"):
+    if growing and call.operation.endswith("norm"):
         return pull / math.hypot(call.source.rms, NORM_EPSILON**0.5)
     if call.operation not in GAINS:
         return 0.0

@@ -134,7 +134,8 @@ def _from_its_source(finding: Finding, entry: Call, evidence: Evidence) -> Findi
     calls = evidence.start.calls
     steps = [call for call in calls[: calls.index(entry)] if call.weights]
     rms, variation = steps and steps[0].source or (0.0, None)
-    if not 1 / 2 < (variation or 0.0) <= rms < 2:
+    # Of several arguments, those steps may have read another.
+    if len(evidence.inputs) > 1 or not 1 / 2 < (variation or 0.0) <= rms < 2:
         return finding
     if largest := for_the_largest(steps, evidence):
         return replace(finding, fix=largest.fix)

@@ -95,13 +95,14 @@ def _varied(inputs: list[Tensor], run: Pass) -> bool:
     dense = [t for t in inputs if t.layout == torch.strided and not t.is_nested]
     if not dense:
         return True  # The examples are in some other form; the signals will tell.
-    if _rows_differ(first := dense[0]):
-        return True
-    # A later argument's rows may be no examples, as those of an attention mask are not.
-    repeated = first.dim() > 0 and len(first) > 1
+    differing = [tensor for tensor in dense if _rows_differ(tensor)]
+    examples = dense[0].shape[:1]
+    if examples.numel() == 1 or any(t.shape[:1] == examples for t in differing):
+        return bool(differing)
+    # Rows of another number are no examples if no weight sees them, as in a mask.
     sources = [call.source for call in run.calls if call.source]
     unheard = all((size.variation or 0.0) <= NEGLIGIBLE * size.rms for size in sources)
-    return not (repeated and sources and unheard) and any(map(_rows_differ, dense[1:]))
+    return bool(differing) and not (sources and unheard)
 
 
 def _rows_differ(tensor: Tensor) -> bool:

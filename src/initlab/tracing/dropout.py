@@ -16,30 +16,26 @@ from torch.nn import functional
 from initlab.tracing.calls import DROPOUT, RECURRENT
 from initlab.tracing.provenance import Provenance
 
-# Where each function takes its rate of dropout, or its switch for noise.
-_FUSED = {
-    "scaled_dot_product_attention": (4, "dropout_p"),
-    **dict.fromkeys(["alpha_dropout", "feature_alpha_dropout"], (1, "p")),
-    "rrelu": (3, "training"),
-}
-FUSED = {*_FUSED, *RECURRENT}
+FUSED = {"scaled_dot_product_attention", "rrelu", *RECURRENT}
+_ALPHA = {"alpha_dropout", "feature_alpha_dropout"}
+_KINDS = DROPOUT | _ALPHA
+_SELU_LIMIT = 1.7581  # Alpha dropout sets a unit to minus this, and then rescales.
+_NEVER = 1e-12  # A rate of zero picks a kernel that has no second derivative.
 
 
 def turned_off(
     operation: str, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]] | None:
     """Return the arguments for one of ``FUSED`` without its noise, if it has any."""
-    if operation in RECURRENT:
+    place, name, off = 4, "dropout_p", _NEVER
+    if operation == "rrelu":
+        place, name, off = 3, "training", False
+    elif operation in RECURRENT:
         # A packed sequence has its batch sizes as a further argument.
-        place, name = 5 + isinstance(args[3], Sequence), "dropout"
-    else:
-        place, name = _FUSED[operation]
+        place, name, off = 5 + isinstance(args[3], Sequence), "dropout", 0.0
     if place < len(args) and args[place]:
-        off = type(args[place])(0)
         return (*args[:place], off, *args[place + 1 :]), kwargs
-    if kwargs.get(name):
-        return args, {**kwargs, name: type(kwargs[name])(0)}
-    return None
+    return (args, {**kwargs, name: off}) if kwargs.get(name) else None
 
 
 def gradient_only(
@@ -55,13 +51,15 @@ def gradient_only(
         if mask is None or (mask is args[0] and func.__name__ == "mul_"):
             return None
         return _by_hand(func, args, mask)
-    if operation not in DROPOUT or id(args[0]) in provenance.own:
+    if operation not in _KINDS or id(args[0]) in provenance.own:
         return None
     if operation == "dropout" and len(args) == 3:  # As an exported model calls it.
         func, kwargs = functional.dropout, {"p": args[1], "training": args[2]}
     if not (kwargs.get("training") and kwargs["p"]):
         return None
-    result: Tensor = func(args[0], kwargs["p"]) * math.sqrt(1 - kwargs["p"])
+    rate = kwargs["p"]
+    restored = 1 + rate * _SELU_LIMIT**2 if operation in _ALPHA else 1 - rate
+    result: Tensor = func(args[0], rate, True) * math.sqrt(restored)
     result.detach().copy_(args[0].detach())
     return result
 

@@ -18,7 +18,7 @@ from initlab.tracing.penalties import Penalties
 from initlab.tracing.provenance import Provenance
 from initlab.tracing.results import Results
 from initlab.tracing.saturation import BOUNDED, saturated_share
-from initlab.tracing.sizes import Size, measurable, typical_variation
+from initlab.tracing.sizes import Size, measurable, real, typical_variation
 from initlab.tracing.slopes import follow_slope, squashed_call
 from initlab.tracing.spelled import SUMMED_PRODUCT, varying_axes
 
@@ -245,7 +245,7 @@ class Recorder(Interceptor):
             call.operation, weight, signal, leads
         )
         if call.fan_in:
-            call.uneven = not call.direct and _holds_different_values(weight)
+            call.both_signs = not call.direct and _has_both_signs(weight)
             first = self.last_product is None
             self.examples.note_product(call, signal, tensors_in(result)[0], first)
         entering = None if self._data_entered else call.source
@@ -356,11 +356,11 @@ class Replay(Recorder):
         return None
 
 
-def _holds_different_values(weight: Tensor) -> bool:
+def _has_both_signs(weight: Tensor) -> bool:
     if not measurable(weight):
         return False
-    row = weight.detach()[(0,) * (weight.dim() - 1)]
-    return bool((row != row[0]).any())
+    low, high = real(weight.detach()[0]).aminmax()
+    return bool(low < 0 < high)
 
 
 def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:

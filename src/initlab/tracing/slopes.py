@@ -1,7 +1,7 @@
 """Measure where a bounded function is flat when its name says nothing.
 
 It may be a clamp, or be written by hand. Its slope is the ratio of the gradients on
-its two sides, which also spares a step function with a straight-through gradient.
+its two sides.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,9 @@ def squashed_call(calls: Sequence[Call], signal: Tensor) -> Call | None:
     values = real(signal)
     low, high = values.aminmax()
     margin = (high - low) / 20
-    piles = values < low + margin, values > high - margin
-    return call if all(share_of(pile) > 0.2 for pile in piles) else None
+    piles = share_of(values < low + margin), share_of(values > high - margin)
+    # A step has nothing in between, and only the slope that its author gave it.
+    return call if min(piles) > 0.2 and sum(piles) < 1 - 0.5 / values.numel() else None
 
 
 def follow_slope(before: Call, function: Call, result: Tensor) -> None:
