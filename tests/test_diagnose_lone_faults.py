@@ -61,11 +61,16 @@ def test_the_verdict_agrees_with_training(sound, name, init, expected):
         (lambda m, x: m.body(torch.cat([m.dead(x[:, :32]), x[:, 32:]], 1)), "error"),
         (lambda m, x: torch.cat([h := m.body(x), m.dead(h[:, :32])], 1), "error"),
         (lambda m, x: m.head((h := m.body(x))[:, 32:] + m.dead(h[:, :32])), "warning"),
+        (
+            lambda m, x: m.body(torch.cat([m.dead(h := x[:, :32]), m.beside(h)], 1)),
+            "warning",
+        ),
     ],
 )
 def test_a_dead_branch_is_fatal_if_it_alone_reads_or_writes_something(x, run, expected):
     dead = mlp([32, 32, 32], init=constant(0))
-    model = Net(run, dead=dead, body=mlp([64] * 9, init=he), head=nn.Linear(32, 4))
+    body, beside, head = mlp([64] * 9, init=he), nn.Linear(32, 32), nn.Linear(32, 4)
+    model = Net(run, dead=dead, body=body, beside=beside, head=head)
     assert summary(diagnose(model, x)) == [(expected, "no-gradient")]
 
 

@@ -73,10 +73,7 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
         fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
-        # The rest of a model trains as fast without one of many branches.
-        stem = any(woken.heights[matrices[name]] == 1 for name in dead)
-        minor = 4 * len(dead) < len(matrices) and not (stem or _loses_an_output(woken))
-        fatal = most or (trainable and not minor)
+        fatal = most or (trainable and not _can_be_spared(dead, matrices, woken))
         return _found(zeros[zero].module, fatal, message, fix, "zero-init")
     if silenced:
         return _silent_function(*silenced, tally, most, evidence)
@@ -129,6 +126,14 @@ def _for_its_input(call: Call, evidence: Evidence) -> Remedy | None:
     earlier = reversed(calls[: calls.index(call)])
     feeding = takewhile(lambda other: other.operation not in ACTIVATIONS, earlier)
     return for_the_largest(feeding, evidence)
+
+
+def _can_be_spared(dead: list[str], matrices: dict[str, Call], run: Pass) -> bool:
+    """Say whether dead weights are few, and no input or output depends on them."""
+    fed = {call.source for name, call in matrices.items() if run.gradients[name]}
+    stems = (matrices[name] for name in dead if run.heights[matrices[name]] == 1)
+    unread = any(stem.source is None or stem.source not in fed for stem in stems)
+    return 4 * len(dead) < len(matrices) and not (unread or _loses_an_output(run))
 
 
 def _loses_an_output(run: Pass) -> bool:
