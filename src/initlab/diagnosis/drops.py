@@ -20,13 +20,13 @@ def for_the_drop(evidence: Evidence) -> Remedy | None:
     if largest := for_the_largest(step, evidence):
         return largest
     small = [call for call in evidence.start.calls if _is_small(call, evidence)]
-    for call in (call for call in step if call in small):
-        if not call.fan_in:
-            fix = f"start {call.weights[0]} at one."
-            return Remedy(call.module, fix, "pytorch-defaults")
-        lone = all(other.weights == call.weights for other in small if other.fan_in)
-        return for_matrix(call, call.weights[0]) if lone else None
-    return None
+    if (call := next((call for call in step if call in small), None)) is None:
+        return None
+    name = call.weights[0]
+    if not call.fan_in:
+        return Remedy(call.module, f"start {name} at one.", "pytorch-defaults")
+    lone = all(other.weights == call.weights for other in small if other.fan_in)
+    return for_matrix(call, name) if lone else None
 
 
 def _is_small(call: Call, evidence: Evidence) -> bool:

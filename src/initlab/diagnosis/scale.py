@@ -133,9 +133,11 @@ def _from_its_source(finding: Finding, entry: Call, evidence: Evidence) -> Findi
     """Do not blame a standardized batch for what parameters have since made of it."""
     calls = evidence.start.calls
     steps = [call for call in calls[: calls.index(entry)] if call.weights]
-    rms, variation = steps and steps[0].source or (0.0, None)
+    data = steps[0].source if steps else None
     # Of several arguments, those steps may have read another.
-    if len(evidence.inputs) > 1 or not 1 / 2 < (variation or 0.0) <= rms < 2:
+    if data is None or len(evidence.inputs) > 1:
+        return finding
+    if not 1 / 2 < (data.variation or 0.0) <= data.rms < 2:
         return finding
     if largest := for_the_largest(steps, evidence):
         return replace(finding, fix=largest.fix)
