@@ -40,7 +40,7 @@ def summing_layer(evidence: Evidence) -> Finding | None:
             f"The mean of {name} outweighs its spread, so every unit computes about "
             f"the same sum, which has rms {size:.2g}. No signal goes round that layer."
         )
-        module, fix, _ = for_matrix(call, name)
+        module, fix, _ = for_matrix(call)
         chapter = "constant-init"
         return Finding("exploding", severity, module, message, size, 1, fix, chapter)
     return None

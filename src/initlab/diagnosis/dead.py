@@ -91,10 +91,10 @@ def _silenced(evidence: Evidence) -> tuple[Call, Call] | None:
     """Find a call that turns a result to zero for good, with no zero weight."""
     run = evidence.woken
     for before, call in pairwise(run.calls):
-        moved = any(run.gradients.get(name) for name in call.weights)
-        by_a_zero = _dead_zero(call, evidence)
-        if call.size.rms == 0 < before.size.rms and not (moved or by_a_zero):
-            return before, call
+        if call.size.rms == 0 < before.size.rms:
+            moved = any(run.gradients.get(name) for name in call.weights)
+            if not (moved or _dead_zero(call, evidence)):
+                return before, call
     return None
 
 

@@ -22,11 +22,11 @@ def for_the_drop(evidence: Evidence) -> Remedy | None:
     small = [call for call in evidence.start.calls if _is_small(call, evidence)]
     if (call := next((call for call in step if call in small), None)) is None:
         return None
-    name = call.weights[0]
     if not call.fan_in:
-        return Remedy(call.module, f"start {name} at one.", "pytorch-defaults")
+        fix = f"start {call.weights[0]} at one."
+        return Remedy(call.module, fix, "pytorch-defaults")
     lone = all(other.weights == call.weights for other in small if other.fan_in)
-    return for_matrix(call, name) if lone else None
+    return for_matrix(call) if lone else None
 
 
 def _is_small(call: Call, evidence: Evidence) -> bool:

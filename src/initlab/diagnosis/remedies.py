@@ -42,9 +42,9 @@ def _is_matrix(name: str, call: Call) -> bool:
     return call.direct and call.fan_in > 1 and name == call.weights[0]
 
 
-def for_matrix(call: Call, name: str) -> Remedy:
-    """Replace one weight of a call."""
-    fix = f"draw {name} with mean zero and variance gain^2 / fan_in."
+def for_matrix(call: Call) -> Remedy:
+    """Replace a call's weight."""
+    fix = f"draw {call.weights[0]} with mean zero and variance gain^2 / fan_in."
     return Remedy(call.module, fix, "kaiming")
 
 
@@ -55,7 +55,7 @@ def for_the_largest(calls: Iterable[Call], evidence: Evidence) -> Remedy | None:
         return None
     call, name = max(sizes, key=sizes.__getitem__)
     if _is_matrix(name, call):
-        return for_matrix(call, name)
+        return for_matrix(call)
     added = name != call.weights[0] or call.operation in ("add", "radd")
     if added and evidence.parameters[name].dim() == 1:
         return _for_bias(call, name)
@@ -147,7 +147,7 @@ def _within(call: Call, evidence: Evidence) -> Remedy | None:
     if bias := large_bias(call, evidence):
         return _for_bias(call, bias)
     if call.fan_in > 1:
-        return for_matrix(call, call.weights[0]) if _gain(call) > JUMP else None
+        return for_matrix(call) if _gain(call) > JUMP else None
     return for_the_largest([call], evidence)
 
 

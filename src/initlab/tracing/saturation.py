@@ -54,9 +54,8 @@ def _one_hot_share(logits: Tensor, weights: Tensor, axis: int) -> float:
     decided = _near_one(weights.amax(axis))
     if not decided.any():
         return 0.0
-    return share_of(
-        decided[(logits > MASKED).sum(axis) > 1]
-    )  # Where there is a choice.
+    has_a_choice = (logits > MASKED).sum(axis) > 1
+    return share_of(decided[has_a_choice])
 
 
 def _attention_share(query: Tensor, key: Tensor, scale: float | None) -> float:
