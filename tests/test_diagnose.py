@@ -246,7 +246,7 @@ def test_copies_are_told_from_ties(x):
 
 
 def test_two_causes_are_two_findings(x):
-    zeros = dict.fromkeys(["1.branch.0.weight", "1.branch.2.weight"], constant(0))
+    zeros = dict.fromkeys(["branch.0.weight", "branch.2.weight"], constant(0))
     model = refill(residual(2), zeros | {"head.weight": normal(100)})
     assert summary(diagnose(model, x)) == [
         ("error", "no-gradient"),

@@ -22,6 +22,8 @@ NORMED = Case(
     partial(plain, 4, he, lambda: nn.Sequential(nn.BatchNorm1d(64), nn.ReLU())),
 )
 BRANCHED = Case("residual", partial(residual, 6))
+TWO_BRANCHES = Case("short residual", partial(residual, 2))
+ADAPTERS = Case("adapters", partial(held_out_models.adapters, lecun, constant(0)))
 VIT = Case("ViT", held_out_models.vit, IMAGES)
 
 
@@ -44,6 +46,8 @@ def spoiled(sound, name, init):
         (FOUR, "0.weight", constant(0.05), []),
         (NORMED, "2.weight", constant(0.3), [("warning", "exploding")]),
         (BRANCHED, "3.branch.0.weight", constant(0), [("warning", "no-gradient")]),
+        (TWO_BRANCHES, "1.branch.0.weight", constant(0), [("warning", "no-gradient")]),
+        (ADAPTERS, "2.down.weight", constant(0), [("warning", "no-gradient")]),
         (VIT, "norm.weight", constant(0.002), []),
     ],
 )
@@ -72,6 +76,16 @@ def test_a_dead_branch_is_fatal_if_it_alone_reads_or_writes_something(x, run, ex
     body, beside, head = mlp([64] * 9, init=he), nn.Linear(32, 32), nn.Linear(32, 4)
     model = Net(run, dead=dead, body=body, beside=beside, head=head)
     assert summary(diagnose(model, x)) == [(expected, "no-gradient")]
+
+
+def test_a_dead_expert_is_spared_although_it_gets_rows_of_its_own(x):
+    def route(m, x):
+        h = m.stem(x)
+        return torch.cat([m.dead(h[:10]), m.working(h[10:])])
+
+    dead, working = (mlp([64, 16, 4], init=init) for init in (constant(0), he))
+    model = Net(route, stem=nn.Linear(64, 64), dead=dead, working=working)
+    assert summary(diagnose(model, x)) == [("warning", "no-gradient")]
 
 
 def test_many_small_gains_in_a_row_do_not_soon_grow(x):

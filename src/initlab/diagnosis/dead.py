@@ -1,5 +1,6 @@
 """Weights that never get a gradient."""
 
+from collections import Counter
 from itertools import dropwhile, pairwise, takewhile
 
 from initlab.diagnosis.drops import for_the_drop
@@ -56,7 +57,8 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     dead = [name for name in matrices if woken.gradients[name] == 0]
     if not dead:
         return None
-    first, most = matrices[dead[0]], 2 * len(dead) >= len(matrices)
+    first, spare = matrices[dead[0]], _can_be_spared(dead, matrices, evidence)
+    most = 2 * len(dead) >= len(matrices) and not spare
     tally = (
         f"The gradient is exactly zero for {len(dead)} of "
         f"{count(len(matrices), 'weight')}, first {dead[0]}, and stays so after "
@@ -73,7 +75,7 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
         fix = _redraw_zeros(zeros, woken) if zeros[zero].fan_in else _raise_gains(zero)
-        fatal = most or (trainable and not _can_be_spared(dead, matrices, woken))
+        fatal = most or (trainable and not spare)
         return _found(zeros[zero].module, fatal, message, fix, "zero-init")
     if silenced:
         return _silent_function(*silenced, tally, most, evidence)
@@ -128,20 +130,36 @@ def _for_its_input(call: Call, evidence: Evidence) -> Remedy | None:
     return for_the_largest(feeding, evidence)
 
 
-def _can_be_spared(dead: list[str], matrices: dict[str, Call], run: Pass) -> bool:
-    """Say whether dead weights are few, and no input or output depends on them."""
-    fed = {call.source for name, call in matrices.items() if run.gradients[name]}
-    stems = (matrices[name] for name in dead if run.heights[matrices[name]] == 1)
-    unread = any(stem.source is None or stem.source not in fed for stem in stems)
-    return 4 * len(dead) < len(matrices) and not (unread or _loses_an_output(run))
+def _can_be_spared(
+    dead: list[str], matrices: dict[str, Call], evidence: Evidence
+) -> bool:
+    """Say whether nothing needs the dead weights, and they are few or have likes."""
+    alive = [name for name in matrices if evidence.woken.gradients[name]]
+    lost, working = (
+        Counter(evidence.parameters[name].shape for name in names)
+        for names in (dead, alive)
+    )
+    minor = 4 * len(dead) < len(matrices) or lost <= working
+    needed = _loses_an_input({*dead}, evidence.start) or _loses_an_output(
+        evidence.woken
+    )
+    return minor and not needed
+
+
+def _loses_an_input(dead: set[str], run: Pass) -> bool:
+    """Say whether a dead first layer reads something that no other layer does."""
+    gone = {call for call in run.products if dead.intersection(call.weights)}
+    others = (c for c in run.products if c not in gone and c.gradient is not None)
+    fed = {call.source for call in others} - {None}
+    return any(run.heights[call] == 1 and call.source not in fed for call in gone)
 
 
 def _loses_an_output(run: Pass) -> bool:
     """Say whether some last layer gets no variation, and no other can stand in."""
     starved = [h for h in run.heads if h.source and h.source.variation == 0]
     # Last layers of one shape that make one output are terms of a sum, as experts are.
-    spare = {head.shape for head in run.heads if head not in starved}
-    return any(len(run.outputs) > 1 or head.shape not in spare for head in starved)
+    spare = {head.shape[1:] for head in run.heads if head not in starved}
+    return any(len(run.outputs) > 1 or h.shape[1:] not in spare for h in starved)
 
 
 def _blocks(zero: str, call: Call, run: Pass) -> bool:
