@@ -51,6 +51,43 @@ def test_keys_are_not_taken_for_a_weight(x, compare):
     assert_calibrated(model, torch.cat([x, -x]), ["fc.weight", "head.weight"])
 
 
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda w, x: torch.bmm(x[:, None], w)[:, 0],
+        lambda w, x: (w @ x[..., None])[..., 0],
+        lambda w, x: torch.einsum("bi,boi->bo", x, w),
+        lambda w, x: torch.einsum("...oi,...i->...o", [w, x]),
+        lambda w, x: (torch.stack([x, x.flip(1)], 1) @ w.mT).mean(1),
+    ],
+)
+def test_a_layer_that_makes_a_weight_for_each_example_is_kept(x, apply):
+    model = with_head(
+        lambda m, x: apply(m.fc(x).view(-1, 64, 64), x), fc=nn.Linear(64, 64 * 64)
+    )
+    result = assert_calibrated(model, x, ["head.weight"])
+    assert "another layer's weight" in result.skipped[0].reason
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda q, k: q.transpose(1, 2) @ k.permute(0, 2, 3, 1),
+        lambda q, k: torch.einsum("bthd,bshd->bhts", q, k),
+        lambda q, k: torch.einsum("bthd,bshd", q, k).expand(8, 4, 4, 4),
+        lambda q, k: q @ k[:, None, :, 0].mT,
+        lambda q, k: torch.einsum("bthd,bsd->bhts", q, k[:, :, 0]),
+    ],
+)
+def test_heads_are_not_taken_for_a_weight(x, score):
+    def run(m, x):
+        q, k = (layer(x.view(8, 4, 64)).view(8, 4, 4, 16) for layer in (m.q, m.k))
+        return score(q, k).flatten(1)
+
+    model = with_head(run, q=nn.Linear(64, 64), k=nn.Linear(64, 64))
+    assert_calibrated(model, x, ["q.weight", "k.weight", "head.weight"])
+
+
 def test_stored_indices_pick_a_weight_and_those_of_the_batch_a_signal(x):
     def run(m, ids):
         return m.nodes.index_select(0, ids) @ m.weight.index_select(0, m.rows)

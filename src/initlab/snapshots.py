@@ -30,6 +30,9 @@ class _Contents:
         values: Where to start.
         records: The kinds of object whose attributes are followed too.
         skip: Tensors to leave out.
+
+    Attributes:
+        holds_a_graph: Whether any of the tensors is part of an autograd graph.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class _Contents:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, list[Any]]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self.holds_a_graph = False
         seen = set(map(id, skip))
         pending = list(values)
         for value in pending:
@@ -58,7 +62,9 @@ class _Contents:
 
     def _note(self, value: Any, records: type) -> Iterable[Any]:
         if isinstance(value, Tensor):
-            if value.is_leaf and not opaque(value):
+            if not value.is_leaf:
+                self.holds_a_graph = True
+            elif not opaque(value):
                 data, flag = value.data, value.requires_grad
                 self._tensors.append((value, data, data.clone(), value.grad, flag))
         elif isinstance(value, tuple):

@@ -12,7 +12,7 @@ from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import same_for_all_examples
 from initlab.calibration.result import Calibration, CalibrationError, Change, Skip
 from initlab.calibration.sharing import Sharing
-from initlab.calibration.sweep import ZERO, GraphNeeded, Layer, Sweep
+from initlab.calibration.sweep import ZERO, GraphNeeded, Layer, NotFinite, Sweep
 from initlab.guards import (
     Parts,
     check_batch,
@@ -59,7 +59,9 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
       ``F.linear(x, w[rows])``, is kept. Finding one costs a further pass.
     * A **reused** layer is calibrated at its first call. If a later call's variance
       is then beyond a factor of 100 from one, further passes bring the geometric
-      mean over its calls to within 2% of one.
+      mean over its calls to within 2% of one. So they do if the first call reads a
+      learned state. Calls that owe nothing to the batch are left out of that mean.
+      Slices of one matrix get a factor each, or one for all if they overlap.
     * A **codebook**, which is compared with the signal and then looked up, is given
       unit variance over all its rows, since its scale decides which are picked.
     * An embedding **tied** to an output layer stays tied, and that layer's variance
@@ -115,9 +117,15 @@ def _calibrate(
     for passes in range(1, MOST_PASSES + 1):
         sweep = Sweep(inventory, sharing.held, ends, graph)
         snapshot.hide_gradients()
-        _run(parts.modules[""], batch, sweep)
-        if sweep.generators:
+        overflow = None
+        try:
+            _run(parts.modules[""], batch, sweep)
+        except NotFinite as error:
+            overflow = error
+        joined = inventory.overlapping([one.handle for one in sweep.layers.values()])
+        if sweep.generators or joined:
             inventory.generators |= sweep.generators
+            inventory.undivided |= joined
             snapshot.restore()
             sharing, steps, ends = Sharing(), [], None
             continue
@@ -126,6 +134,9 @@ def _calibrate(
             if (layer := sweep.layers.get(key)) and layer.reason == ZERO:
                 raise _unsettled(layer, passes)
         sharing.adjust(sweep.layers)
+        # A reused layer may overflow at the factor that suits its first call.
+        if overflow and (not sharing.moved or passes == MOST_PASSES):
+            raise overflow
         due = [(key, layer) for key, layer in sweep.layers.items() if layer.factor != 1]
         cached = _cached_weights(inventory, sweep) if steps or due else []
         # Every pass starts from the same buffers and draws the same dropout masks.
@@ -223,7 +234,7 @@ def _account(
         part = "" if parameter is layer.handle else _slice_of(parameter, layer.handle)
         if key in factors:
             note = "; ".join(filter(None, [part, layer.aim, sharing.note(key, layer)]))
-            variances = tuple(layer.variances) if key in sweep.layers else ()
+            variances = tuple(use.variance for use in layer.uses if key in sweep.layers)
             changed.append(Change(layer.name, factors[key], variances, note))
         else:
             skipped.append(Skip(layer.name, f"{part}: " * bool(part) + layer.reason))

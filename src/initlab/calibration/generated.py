@@ -4,11 +4,14 @@ Unit variance there would multiply the other layer's variance by its fan-in.
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from initlab.guards import base_of
+from initlab.guards import base_of, tensors_in
+
+_EQUATIONS = dict.fromkeys(["matmul", "bmm"], "ij,jk->ik")
 
 
 class Results:
@@ -23,13 +26,53 @@ class Results:
         width = None if indexed else result.shape[-1] if result.dim() else 0
         self._known[id(base)] = weakref.ref(base), layer, width
 
-    def maker_of(self, operation: str, operand: Tensor) -> Hashable | None:
-        """Return the layer behind a product's second operand, if that is a weight."""
-        base = base_of(operand)
-        reference, layer, width = self._known.get(id(base), (None, None, None))
-        if reference is None or reference() is not base:
-            return None
-        if operation == "matmul":  # x @ w[rows].T, and not queries @ keys.T
-            return layer if width is None and operand is not base else None
-        # A result that keeps its width holds examples, to be compared with others.
-        return layer if operand.shape[-1] != width else None
+    def makers_of_weights(
+        self, operation: str, args: Sequence[Any]
+    ) -> Iterator[Hashable]:
+        """Yield the layers whose results are the weight of a product of signals."""
+        operands = tensors_in(args)
+        for place, operand in enumerate(operands[:2]):
+            base = base_of(operand)
+            reference, layer, width = self._known.get(id(base), (None, None, None))
+            if reference is None or reference() is not base:
+                continue
+            if operation == "linear" or operation.startswith("conv"):
+                # A result that keeps its width holds examples, to compare with others.
+                is_weight = place == 1 and operand.shape[-1] != width
+            elif width is None:  # x @ w[rows].T, and not queries @ keys.T
+                is_weight = place == 1 and operation == "matmul" and operand is not base
+            else:
+                equation = (
+                    args[0] if operation == "einsum" else _EQUATIONS.get(operation)
+                )
+                is_weight = _is_folded(equation, operands, place, width)
+            if is_weight:
+                yield layer
+
+
+def _is_folded(
+    equation: object, operands: list[Tensor], place: int, width: int
+) -> bool:
+    """Say whether each example's ``width`` results act as a matrix of its own.
+
+    Attention folds its results too, into heads, but both operands have those.
+    """
+    if not isinstance(equation, str) or len({id(base_of(t)) for t in operands}) != 2:
+        return False
+    inputs, _, kept = equation.replace(" ", "").replace("...", "").partition("->")
+    own, other = (
+        {
+            letter: length * stride
+            for letter, length, stride in zip(
+                letters[::-1], tensor.shape[::-1], tensor.stride()[::-1], strict=False
+            )
+            if length > 1
+        }
+        for letters, tensor in zip(inputs.split(","), operands, strict=False)
+    )
+    if place:
+        own, other = other, own
+    folded = {letter for letter, extent in own.items() if 0 < extent <= width}
+    # Queries in groups come first, and meet keys that have positions of their own.
+    acts = place == 1 or other.keys() <= own.keys()
+    return acts and bool(folded - other.keys() and folded & other.keys() - {*kept})

@@ -1,7 +1,8 @@
 """What can be learned about a model's tensors without running it."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
 from itertools import chain
 
@@ -28,6 +29,8 @@ class Inventory:
         hand_written: Whether any module has a forward of its own.
         generators: The places of the handles that a pass has shown to make weights.
         codebooks: The ids of the tables that one has shown to be searched.
+        tables: The matrices of the embedding modules, by id.
+        undivided: The ids of the parameters whose slices must share one factor.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -52,6 +55,10 @@ class Inventory:
         self.hand_written = bool(custom)
         self.generators: set[Hashable] = set()
         self.codebooks: set[int] = set()
+        embeddings = (m for m in self._modules if isinstance(m, nn.Embedding))
+        tables = (p for m in embeddings for p in m.parameters(False) if p.dim() == 2)
+        self.tables: dict[int, Tensor] = {id(table): table for table in tables}
+        self.undivided = {*self.tables}
         # Noted now, because a model may give a parameter new memory as it runs.
         self._places = {id(p): place(p) for p in self.parameters if _dense(p)}
         self._frozen = [p for p in self.parameters if not p.requires_grad]
@@ -62,6 +69,18 @@ class Inventory:
         if id(handle) in self.names:
             return handle
         return next(p for p in self.parameters if _dense(p) and _holds(p, handle))
+
+    def widened(self, handle: Tensor) -> Tensor:
+        """Return a handle, or its whole parameter if that must keep one factor."""
+        parameter = self.parameter_of(handle)
+        return parameter if id(parameter) in self.undivided else handle
+
+    def overlapping(self, handles: Collection[Tensor]) -> set[int]:
+        """Return the ids of the parameters of which two handles share an entry."""
+        slices = defaultdict(list)
+        for handle in () if self.names.keys() >= {*map(id, handles)} else handles:
+            slices[id(self.parameter_of(handle))].append(handle)
+        return {key for key, parts in slices.items() if _overlap(parts)}
 
     def place_of(self, handle: Tensor) -> Hashable:
         """Return the key under which a handle and its ties count as one."""
@@ -96,13 +115,11 @@ class Inventory:
         A variance of 1 / width is right for a head whose input is normalized. The
         guess only saves passes: the search in ``sharing`` has the last word.
         """
-        embeddings = (m for m in self._modules if isinstance(m, nn.Embedding))
-        tables = [p for m in embeddings for p in m.parameters(False) if p.dim() == 2]
-        if not tables:
+        if not self.tables:
             return {}
         linears = (m for m in self._modules if isinstance(m, nn.Linear))
         heads = {id(p) for linear in linears for p in linear.parameters()}
-        tied = (t for t in tables if id(t) in heads and t.requires_grad)
+        tied = (t for i, t in self.tables.items() if i in heads and t.requires_grad)
         sizes = {t.shape[1]: variance(t) * t.shape[1] for t in tied}
         return {
             width: size**-0.5 for width, size in sizes.items() if 0 < size < math.inf
@@ -121,6 +138,16 @@ def _owns_a_matrix(module: nn.Module) -> bool:
 
 def _dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided
+
+
+def _overlap(slices: list[Tensor]) -> bool:
+    if len(slices) < 2:
+        return False
+    entries = slices[0].untyped_storage().nbytes() // slices[0].itemsize
+    used = torch.zeros(entries, dtype=torch.bool, device="cpu")
+    for part in slices:
+        used.as_strided(part.shape, part.stride(), part.storage_offset()).fill_(True)
+    return int(used.count_nonzero()) < sum(part.numel() for part in slices)
 
 
 def _holds(parameter: Tensor, part: Tensor) -> bool:

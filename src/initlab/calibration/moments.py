@@ -13,7 +13,7 @@ def variance(tensor: Tensor) -> float:
     """Return ``tensor.var()`` at any scale, and zero for fewer than two entries."""
     if (count := tensor.numel()) < 2:
         return 0.0
-    _, spread = _moments(real(tensor).flatten())
+    _, spread = _moments(real(_unnested(tensor)).flatten())
     return spread * spread / (count - 1)  # ** would raise on overflow.
 
 
@@ -23,6 +23,7 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
     It is infinite if ``share`` is constant, zero if ``rest`` leaves no room for it,
     and NaN if either is not finite. ``rest`` must broadcast to ``share``.
     """
+    share = _unnested(share)
     count = share.numel()
     total, spread = _moments(share.flatten())
     if not math.isfinite(spread):
@@ -51,8 +52,12 @@ def unit_factor(share: Tensor, rest: Tensor | None) -> float:
 
 def same_for_all_examples(tensor: Tensor) -> bool:
     """Say whether there are several examples, all equal to within rounding."""
-    size = size_of(tensor)
+    size = size_of(_unnested(tensor))
     return size.variation is not None and size.variation <= 1e-6 * size.rms
+
+
+def _unnested(tensor: Tensor) -> Tensor:
+    return tensor.values() if tensor.is_nested else tensor
 
 
 def _moments(flat: Tensor) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Recognize a product of a weight and a signal, and run it again at another scale."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,10 +30,9 @@ _UNLABELLED = {
     *("inner", "linalg_matmul", "linalg_multi_dot", "linalg_vecdot", SUMMED_PRODUCT),
     *_WITH_ADDEND,
 }
-_LISTING = {"einsum", "linalg_multi_dot"}  # These may take their operands in a list.
+LISTING = {"einsum", "linalg_multi_dot"}  # These may take their operands in a list.
 _HALF = (torch.float16, torch.bfloat16)
 OPERATIONS = _UNLABELLED | set(_SIGNATURES)
-WEIGHT_SECOND = {"linear", "matmul", *_CONVOLUTIONS}
 
 
 @dataclass(slots=True)
@@ -99,11 +98,11 @@ class Product:
         rest = self.bias
         if rest is None:
             share = self.function(*self.args, **self.kwargs)
+        elif self.operation in _WITH_ADDEND:  # The addend may be the signal as well.
+            share = self.function(*self.args, **self.kwargs | {"beta": 0})
+            rest = rest * self.kwargs.get("beta", 1)
         else:
-            addend = self.operation in _WITH_ADDEND
-            share = self._call(rest, torch.zeros_like(rest) if addend else None)
-            if "beta" in self.kwargs:
-                rest = rest * self.kwargs["beta"]
+            share = self._call(rest, None)
             if self.operation in _CONVOLUTIONS:
                 rest = rest.view(-1, *[1] * (self.weight.dim() - 2))
         return split(self.tail, share, rest) if self.tail else (share, rest)
@@ -126,7 +125,7 @@ class Product:
     def _call(self, old: Tensor, new: Tensor | None) -> Tensor:
         """Repeat the call with one tensor replaced."""
         args = [new if arg is old else arg for arg in self.args]
-        if self.operation in _LISTING and isinstance(args[-1], list | tuple):
+        if self.operation in LISTING and isinstance(args[-1], list | tuple):
             args[-1] = [new if arg is old else arg for arg in args[-1]]
         kwargs = {name: new if arg is old else arg for name, arg in self.kwargs.items()}
         return self.function(*args, **kwargs)
@@ -168,6 +167,25 @@ def product_in(
     if not (origin.parameters and dense):
         return None
     return Product(operation, function, args, kwargs, weight, origin, signal, bias)
+
+
+def added_rows(
+    add: Callable[..., Tensor],
+    terms: Sequence[Any],
+    origins: Origins,
+    tables: Container[int],
+) -> Product | None:
+    """Describe the rows in ``signal + table[:length]`` as a lookup."""
+    if len(terms) != 2:
+        return None
+    may_lead = add.__name__ != "add_"  # In place, a copy of the rows would get the sum.
+    rows, signal = terms if may_lead and origins.of(terms[0]) else terms[::-1]
+    origin = origins.of(rows)
+    if not (origin and origin.handles and id(origin.parameters[0]) in tables):
+        return None
+    if not (isinstance(signal, Tensor) and signal.dim()) or origins.of(signal):
+        return None
+    return Product("getitem", torch.clone, [rows], {}, rows, origin, rows, None)
 
 
 def _looks_up_rows(table: Tensor, index: object, origins: Origins) -> bool:

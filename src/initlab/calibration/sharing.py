@@ -4,7 +4,8 @@ Such a weight is normally calibrated at its first call. Two cases need more:
 
 * An embedding tied to the output layer. Unit-variance rows would give logits whose
   variance is the width, so the output layer decides.
-* A layer whose later calls drift far from one. Its calls are balanced around one.
+* A layer whose later calls drift far from one, or whose first call reads a learned
+  state and not the batch. Its calls on the batch are balanced around one.
 
 In both the factor changes the input of the very calls that it is judged by, so it is
 found by iteration, one step per forward pass.
@@ -38,7 +39,7 @@ class Sharing:
 
     def adjust(self, layers: Mapping[Hashable, Layer]) -> None:
         """Correct the factors of the shared layers, after a pass."""
-        if not self._sought and all(len(one.variances) < 2 for one in layers.values()):
+        if not self._sought and all(len(one.uses) < 2 for one in layers.values()):
             return
         sought = [
             key
@@ -50,7 +51,7 @@ class Sharing:
         if sought != self._sought:
             # With n calls in a chain, the mean log variance has a slope of n + 1.
             self._slopes = np.diag([len(_judged(layer)) + 1.0 for layer in shared])
-        elif self._step.any():
+        elif self.moved:
             surprise = errors - self._errors - self._slopes @ self._step
             self._slopes += np.outer(surprise, self._step) / (self._step @ self._step)
         step = np.zeros(len(sought))
@@ -66,9 +67,14 @@ class Sharing:
                 layer.factor = leader.factor
                 self.held.add(key)
 
+    @property
+    def moved(self) -> bool:
+        """Whether the last adjustment changed a factor."""
+        return bool(self._step.any())
+
     def note(self, key: Hashable, layer: Layer) -> str:
         """Say how a layer's factor was chosen, unless it has one plain call."""
-        calls = len(layer.variances)
+        calls = len(layer.uses)
         if _is_tied_table(layer):
             return "an embedding tied to an output layer, calibrated at that layer"
         if key in self._sought:
@@ -88,13 +94,14 @@ def _is_tied_table(layer: Layer) -> bool:
 
 def _judged(layer: Layer) -> list[float]:
     """Return the variances that a shared factor is judged by."""
-    calls = zip(layer.variances, layer.lookups, strict=True)
-    return [variance for variance, lookup in calls if variance > 0 and not lookup]
+    uses = [use for use in layer.uses if use.variance > 0 and not use.lookup]
+    return [u.variance for u in [u for u in uses if not u.learned] or uses]
 
 
 def _needs_search(layer: Layer) -> bool:
     drifts = any(not 1 / DRIFT < variance < DRIFT for variance in _judged(layer))
-    return (drifts and layer.aim != CODEBOOK) or _is_tied_table(layer)
+    misled = layer.uses[0].learned and not all(use.learned for use in layer.uses)
+    return ((drifts or misled) and layer.aim != CODEBOOK) or _is_tied_table(layer)
 
 
 def _leader(layer: Layer, shared: list[Layer]) -> Layer | None:

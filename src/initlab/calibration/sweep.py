@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,8 +42,26 @@ _NEED_A_GRAPH = (
 )
 
 
+class NotFinite(CalibrationError):
+    """A pass met a NaN or an infinity, which other factors may yet avoid."""
+
+
 class GraphNeeded(BaseException):  # No Exception, which the model might catch.
     """The model takes or hooks a gradient as it runs, and this pass builds no graph."""
+
+
+class Use(NamedTuple):
+    """One call of a layer.
+
+    Attributes:
+        variance: That of its output.
+        lookup: Whether it took rows from a table.
+        learned: Whether its input owes nothing to the batch, as a first state does.
+    """
+
+    variance: float
+    lookup: bool
+    learned: bool
 
 
 @dataclass(slots=True)
@@ -55,8 +73,7 @@ class Layer:
         name: The name of that parameter.
         held: Whether its factor is chosen between passes, and not in this one.
         factor: What the handle must still be multiplied by.
-        variances: The output's variance at each call since the factor was settled.
-        lookups: For each of those calls, whether it was an embedding lookup.
+        uses: Its calls since the factor was settled.
         reason: Why no factor has been settled, if none has.
         aim: What has unit variance if the output cannot: ``CROWDED`` or ``CODEBOOK``.
     """
@@ -65,10 +82,14 @@ class Layer:
     name: str
     held: bool
     factor: float = 1.0
-    variances: list[float] = field(default_factory=list)
-    lookups: list[bool] = field(default_factory=list)
+    uses: list[Use] = field(default_factory=list)
     reason: str = STARVED
     aim: str = ""
+
+    @property
+    def lookups(self) -> list[bool]:
+        """For each use, whether it took rows from a table."""
+        return [use.lookup for use in self.uses]
 
 
 class Sweep(Interceptor):
@@ -124,8 +145,14 @@ class Sweep(Interceptor):
             product := products.product_in(operation, func, args, kwargs, self.origins)
         ):
             return self._run_layer(product)
-        if operation in products.WEIGHT_SECOND and len(args) > 1:
-            self.generators |= {self._results.maker_of(operation, args[1])} - {None}
+        if operation in products.OPERATIONS:
+            self.generators.update(self._results.makers_of_weights(operation, args))
+        elif operation == "add" and (
+            rows := products.added_rows(
+                func, args, self.origins, self._inventory.tables
+            )
+        ):
+            args = [self._run_layer(rows) if a is rows.weight else a for a in args]
         if func in _NEED_A_GRAPH and not self.graph:
             raise GraphNeeded
         if latest := self.endings.latest:
@@ -166,6 +193,9 @@ class Sweep(Interceptor):
         self.endings.latest = None
         if bias := self.origins.of(product.bias):
             self.endings.biases.update(map(id, bias.parameters))
+        if product.operation in products.LISTING:  # It may multiply several weights.
+            known = filter(None, map(self.origins.of, tensors_in(product.args)))
+            self.reasons.update({id(p): INDIRECT for o in known for p in o.parameters})
         if learned := self.origins.of(product.signal):
             self.reasons.update({id(p): INPUT for p in learned.parameters})
         parameters, handles, _ = product.origin
@@ -181,6 +211,7 @@ class Sweep(Interceptor):
                 raise _not_finite(self._inventory.name_of(parameters[0]), product)
             return result
         handle = free[0] if len(free) == 1 else max(free, key=Tensor.numel)
+        handle = self._inventory.widened(handle)
         key = self._inventory.place_of(handle)
         if key in self._inventory.generators:
             self.reasons.update({id(parameter): GENERATES for parameter in parameters})
@@ -190,7 +221,7 @@ class Sweep(Interceptor):
             layer = self.layers[key] = Layer(handle, name, held=key in self._held)
         if len(parameters) > 1 or parameters[0] is not handle:
             self.reasons.update({id(parameter): INDIRECT for parameter in parameters})
-        earlier_calls = len(layer.variances)
+        earlier_calls = len(layer.uses)
         if key in self.endings.expected and not earlier_calls:
             result = product.output(1)  # Measured at its end, as the model computes it.
         else:
@@ -204,7 +235,7 @@ class Sweep(Interceptor):
         self, layer: Layer, product: Product, result: Tensor | None = None
     ) -> Tensor:
         """Settle a factor; ``result`` is the output at the present one, if known."""
-        settled = layer.held or bool(layer.variances)
+        settled = layer.held or bool(layer.uses)
         codebooks, table = self._inventory.codebooks, id(layer.handle)
         if table in self._compared and not any(layer.lookups) and product.picks_rows():
             codebooks.add(table)  # The comparison itself may have been a product.
@@ -273,8 +304,7 @@ class Sweep(Interceptor):
         if not math.isfinite(measured):
             raise _not_finite(layer.name, product)
         layer.reason = layer.aim or AT_TARGET
-        layer.variances.append(measured)
-        layer.lookups.append(product.is_lookup)
+        layer.uses.append(Use(measured, product.is_lookup, self.owns(product.signal)))
         return result
 
     def leave(self, name: str, module: nn.Module, output: object) -> Tensor | None:
@@ -289,7 +319,7 @@ class Sweep(Interceptor):
 
     def _with_its_tail(self, ended: Unfinished) -> Tensor:
         layer, earlier = self.layers[ended.key], ended.earlier_calls
-        del layer.variances[earlier:], layer.lookups[earlier:]
+        del layer.uses[earlier:]
         current = earlier or (layer.factor == 1 and not self._first)
         if not earlier:
             layer.factor, layer.aim = 1.0, ""
@@ -326,11 +356,11 @@ def _not_a_weight(parameter: Tensor, operation: str) -> str:
     return f"it was not seen to be a layer's weight (it is used by {operation})"
 
 
-def _not_finite(name: str, product: Product) -> CalibrationError:
+def _not_finite(name: str, product: Product) -> NotFinite:
     suspects = {"input": product.signal, "weight": product.weight, "bias": product.bias}
     readable = ((k, t) for k, t in suspects.items() if t is not None and not opaque(t))
-    culprits = (k for k, t in readable if not t.isfinite().all())
-    return CalibrationError(
-        f"cannot calibrate {name}: the layer's {next(culprits, 'output')} "
-        f"is not finite in {product.weight.dtype}"
+    culprits = ((k, t.dtype) for k, t in readable if not t.isfinite().all())
+    part, dtype = next(culprits, None) or ("output", product.output(1).dtype)
+    return NotFinite(
+        f"cannot calibrate {name}: the layer's {part} is not finite in {dtype}"
     )

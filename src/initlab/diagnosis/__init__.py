@@ -69,5 +69,5 @@ def diagnose(
         preserved(parts, (args, kwargs)) as snapshot,
     ):
         snapshot.reseed(SEED)
-        evidence = gather(Probe(parts, (args, kwargs), loss))
+        evidence = gather(Probe(parts, (args, kwargs), loss, snapshot.holds_a_graph))
     return judge(evidence)

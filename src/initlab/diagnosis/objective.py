@@ -20,7 +20,7 @@ class Objective(NamedTuple):
     is_loss: bool
 
     def gradients(
-        self, wanted: dict[str, Tensor], also: Sequence[Tensor] = ()
+        self, wanted: dict[str, Tensor], retain: bool, also: Sequence[Tensor] = ()
     ) -> tuple[dict[str, Tensor | None], Sequence[Tensor | None]]:
         """Return the gradients of some parameters, and of some other tensors."""
         ends = [end for end in self.ends if end.requires_grad]
@@ -29,7 +29,9 @@ class Objective(NamedTuple):
         # A scalar, because giving autograd a gradient makes it import all of SymPy.
         scalars = ends if self.is_loss else [*map(_random_projection, ends)]
         sources = [*wanted.values(), *also]
-        gradients = torch.autograd.grad(scalars, sources, allow_unused=True)
+        gradients = torch.autograd.grad(
+            scalars, sources, retain_graph=retain, allow_unused=True
+        )
         return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
 
 
@@ -40,7 +42,8 @@ def plain_objective(output: object, loss: Loss | None) -> Objective:
         if not tensors:
             raise ValueError(
                 f"the model's output ({type(output).__name__}) holds no floating-"
-                "point tensor: return scores, or pass a loss that finds them"
+                "point tensor, nested and sparse ones apart: return scores, or pass a "
+                "loss that finds them"
             )
         return Objective(tensors, False)
     value: object = loss(output)

@@ -32,12 +32,17 @@ OPENING = 1e-4  # Too small to alter a gradient that has another way round.
 class Probe:
     """Runs one model on one batch, as training would.
 
+    With ``retain`` it frees no graph, since the model holds one that a pass may join.
+
     Attributes:
         norms: The norm of each parameter, as the model was given; one if unreadable.
     """
 
-    def __init__(self, parts: Parts, batch: Any, loss: Loss | None) -> None:
+    def __init__(
+        self, parts: Parts, batch: Any, loss: Loss | None, retain: bool
+    ) -> None:
         self.parts, self.batch, self.loss = parts, batch, loss
+        self._retain = retain
         self._penalized = False
         if any(parameter.is_inference() for parameter in parts.parameters.values()):
             raise ValueError("the model was built in inference mode and cannot train")
@@ -51,7 +56,9 @@ class Probe:
         if self._penalized:  # Only a recorded pass can leave the penalties out.
             return self.watch(wanted)[1]
         with self._forward(uncompiled()) as output:
-            found, _ = plain_objective(output, self.loss).gradients(wanted)
+            found, _ = plain_objective(output, self.loss).gradients(
+                wanted, self._retain
+            )
         return {name: g for name, g in found.items() if g is not None and norm(g)}
 
     def watch(
@@ -78,7 +85,9 @@ class Probe:
             errors = distant_targets(ends[0], asked) if asked else None
             spoiled = recorder.penalties.non_finite_gradients(wanted)
             with _zeros_opened(recorder) as opened:
-                found, slopes = objective.gradients(wanted, asked + recorder.sequences)
+                found, slopes = objective.gradients(
+                    wanted, self._retain, asked + recorder.sequences
+                )
         found |= spoiled
         self._penalized |= bool(recorder.penalties.found)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}
