@@ -70,7 +70,7 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
     silenced = _silenced(evidence)
     biased = silenced and woken.blind and _for_its_input(silenced[1], evidence)
     if zeros and not biased:
-        zero = next(iter(zeros))
+        zero = _culprit(zeros, woken)
         trainable = zero in woken.gradients
         state = "zero" if trainable else "zero and frozen"
         message = f"{tally} The cause: {zero} is {state}."
@@ -87,6 +87,14 @@ def _dead(matrices: dict[str, Call], evidence: Evidence) -> Finding | None:
         if woken.gradients.get(gain := call.weights[0]) == 0:
             return _found(call.module, fatal, tally, _raise_gains(gain), "zero-init")
     return _found(module, fatal, tally, fix, chapter)
+
+
+def _culprit(zeros: dict[str, Call], run: Pass) -> str:
+    """Pick the first zero, or a gain that ends the signal which went round that one."""
+    first = next(iter(zeros))
+    reached = [call for call in run.calls if call.source and call.source.variation]
+    gains = (n for n, call in zeros.items() if call in reached[-1:] and not call.fan_in)
+    return next(gains, first) if zeros[first].fan_in else first
 
 
 def _silenced(evidence: Evidence) -> tuple[Call, Call] | None:

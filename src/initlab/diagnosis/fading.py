@@ -8,7 +8,7 @@ from statistics import median
 from initlab.diagnosis import measures, memory
 from initlab.diagnosis.drops import for_the_drop
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import REDRAW, Remedy, entry_size, for_the_jump
+from initlab.diagnosis.remedies import Remedy, entry_size, for_every_layer, for_the_jump
 from initlab.diagnosis.report import Finding, place, severity_of
 from initlab.diagnosis.thresholds import (
     DEEP,
@@ -78,10 +78,12 @@ def _remedy(first: Call, rms: float, variation: float, evidence: Evidence) -> Re
     if _sigmoids_in_series(start) > 1:
         fix = "replace the hidden sigmoids with tanh or ReLU."
         return Remedy(first.module, fix, "xavier")
-    if rms > ORDINARY * variation:  # Something constant is holding the size up.
-        redraw = Remedy(first.module, REDRAW, "pytorch-defaults")
-        return for_the_jump(evidence, start.products[-1]) or redraw
-    return Remedy(first.module, REDRAW, "kaiming")
+    if rms <= ORDINARY * variation:
+        return Remedy(first.module, for_every_layer(evidence), "kaiming")
+    # Something constant is holding the size up. If that is small, no rise caused it.
+    if rms > 1 / ORDINARY and (jump := for_the_jump(evidence, start.products[-1])):
+        return jump
+    return Remedy(first.module, for_every_layer(evidence), "pytorch-defaults")
 
 
 def _sigmoids_in_series(run: Pass) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from initlab.diagnosis import measures, outputs
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import REDRAW, Remedy, for_the_jump
+from initlab.diagnosis.remedies import Remedy, for_every_layer, for_the_jump
 from initlab.diagnosis.report import Finding, severity_of
 from initlab.diagnosis.thresholds import (
     JUMP,
@@ -68,7 +68,9 @@ def too_large(evidence: Evidence) -> Finding | None:
             f"The signal in the layers grows to rms {largest:.2g}, and the last scores "
             f"reach {peak:.2g}."
         )
-        module, fix, chapter = for_the_jump(evidence, first) or _for_growth(first, run)
+        module, fix, chapter = for_the_jump(evidence, first) or _for_growth(
+            first, evidence
+        )
         return Finding("exploding", severity, module, message, largest, 1, fix, chapter)
     if not loud:
         return None
@@ -92,12 +94,12 @@ def _telling_peaks(run: Pass, heads: list[Call]) -> list[float]:
     return [peak for peak in peaks if peak <= OUTPUT_PEAK.warning or cost > MINOR_SHARE]
 
 
-def _for_growth(first: Call, run: Pass) -> Remedy:
+def _for_growth(first: Call, evidence: Evidence) -> Remedy:
     """Mend a signal that grows layer by layer, and is first large at this call."""
-    if not first.weights and measures.has_shortcuts(run):  # It is large as a sum.
+    if not first.weights and measures.has_shortcuts(evidence.start):  # As a sum.
         fix = "start the last weight or gain of each residual branch at zero."
         return Remedy(first.module, fix, "residual-networks")
-    return Remedy(first.module, REDRAW, "kaiming")
+    return Remedy(first.module, for_every_layer(evidence), "kaiming")
 
 
 def _plainly_ordinary(run: Pass) -> bool:

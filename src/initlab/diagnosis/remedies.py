@@ -6,15 +6,16 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from initlab.diagnosis.evidence import Evidence
-from initlab.diagnosis.report import place
+from initlab.diagnosis.report import place, some
 from initlab.diagnosis.thresholds import JUMP, ORDINARY
 from initlab.tracing import Call, measurable, size_of
 from initlab.tracing.calls import ACTIVATIONS, CENTRING, RECURRENT
 
-REDRAW = (
+_REDRAW = (
     "draw each untrained weight with mean zero and variance gain^2 / fan_in "
     "(kaiming_normal_ for ReLU), and zero its bias; keep any deliberate zeros. If the "
-    "gain is unknown, then freeze what is trained and call initlab.calibrate_."
+    "gain is unknown, or the model applies a factor of its own, then freeze what is "
+    "trained and call initlab.calibrate_."
 )
 ORTHOGONAL = "draw the recurrent weights with orthogonal_, at gain 1."
 
@@ -40,6 +41,28 @@ def relative_size(name: str, call: Call, evidence: Evidence) -> float:
 
 def _is_matrix(name: str, call: Call) -> bool:
     return call.direct and call.fan_in > 1 and name == call.weights[0]
+
+
+def for_every_layer(evidence: Evidence) -> str:
+    """Mend a signal that each layer changes a little."""
+    layers = [call for call in evidence.start.products if call.fan_in > 1]
+    # Drawing such parameters by the rule would leave out what the model does to them.
+    gains = {
+        call: call.spread / call.source.variation
+        for call in layers
+        if not call.direct and call.spread and call.source and call.source.variation
+    }
+    wrong = [call for call, gain in gains.items() if not 1 < gain < 2]
+    if 2 * len(gains) <= len(layers) or not wrong:
+        return _REDRAW
+    call = max(wrong, key=lambda call: abs(math.log(gains[call])))
+    names = some(evidence.matrices(call) or call.weights)
+    return (
+        f"rescale {names} until the weight that the model computes has variance "
+        f"gain^2 / fan_in (2 / fan_in for ReLU), not {gains[call] ** 2:.2g} / fan_in. "
+        "Do so in each untrained layer, and zero its bias. If that weight is "
+        "normalized, multiply it by a constant instead."
+    )
 
 
 def for_matrix(call: Call) -> Remedy:

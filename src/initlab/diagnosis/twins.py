@@ -26,7 +26,12 @@ def symmetric(evidence: Evidence) -> Finding | None:
 
 def cancelled(evidence: Evidence) -> bool:
     """Say whether the signal ends at a constant layer, as when LayerNorm centres it."""
-    for before, call in pairwise(evidence.woken.calls):
+    run = evidence.woken
+    for call in run.products:  # The weight itself may have been centred.
+        ends = call.size.variation == 0 and call.source and call.source.variation
+        if ends and _is_constant_layer(call, evidence):
+            return True
+    for before, call in pairwise(run.calls):
         if call.size.rms == 0 < before.size.rms:
             by_a_zero = call.weights and not evidence.norms[call.weights[0]]
             return not by_a_zero and _is_constant_layer(before, evidence)
@@ -160,7 +165,7 @@ def _one_sided_layers(trained: list[Call], evidence: Evidence) -> Finding | None
     alike: list[Call] = []
     for seen, call in enumerate(layers, 1):
         names = evidence.matrices(call)
-        if call.direct and all(is_one_sided(name, evidence) for name in names):
+        if not call.scattered and all(is_one_sided(name, evidence) for name in names):
             alike.append(call)
         if 4 * (seen - len(alike)) > len(layers):
             return None
@@ -201,10 +206,12 @@ def _are_spreads(constant: set[Call], layers: list[Call], run: Pass) -> bool:
 
 
 def _is_constant_layer(call: Call, evidence: Evidence) -> bool:
-    if call.both_signs:  # The constant is only the spread of some noise.
+    if call.scattered:  # The constant is only the spread of some noise, or is masked.
         return False
     # With one input each, as in a depthwise filter, the units read different things.
-    names = [n for n in evidence.matrices(call) if evidence.parameters[n].shape[1] > 1]
+    names = evidence.matrices(call)
+    if call.units is None:
+        names = [name for name in names if evidence.parameters[name].shape[1] > 1]
     # All of them, since a random mean beside a constant spread parts the units.
     return bool(names) and all(is_constant(name, evidence) for name in names)
 

@@ -53,7 +53,7 @@ class Call:
         weights: The parameters that the call used, directly or transformed. Those
             behind its weight come before its bias.
         direct: Whether its weight is a parameter as it stands, or a view of one.
-        both_signs: Whether a weight that is not direct was seen to have both signs.
+        scattered: Whether a weight that is not direct has more spread than mean.
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
@@ -77,7 +77,7 @@ class Call:
     shape: torch.Size
     weights: tuple[str, ...] = ()
     direct: bool = False
-    both_signs: bool = False
+    scattered: bool = False
     fan_in: int = 0
     unit_axis: int = -1
     source: Size | None = None

@@ -245,7 +245,7 @@ class Recorder(Interceptor):
             call.operation, weight, signal, leads
         )
         if call.fan_in:
-            call.both_signs = not call.direct and _has_both_signs(weight)
+            call.scattered = not call.direct and _is_scattered(weight)
             first = self.last_product is None
             self.examples.note_product(call, signal, tensors_in(result)[0], first)
         entering = None if self._data_entered else call.source
@@ -356,11 +356,11 @@ class Replay(Recorder):
         return None
 
 
-def _has_both_signs(weight: Tensor) -> bool:
+def _is_scattered(weight: Tensor) -> bool:
     if not measurable(weight):
         return False
-    low, high = real(weight.detach()[0]).aminmax()
-    return bool(low < 0 < high)
+    first_rows = real(weight.detach()[:4])
+    return bool(first_rows.std(correction=0) > first_rows.mean().abs())
 
 
 def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:
