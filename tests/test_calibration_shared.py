@@ -141,6 +141,14 @@ def test_a_signal_that_is_also_the_addend(x):
     assert model(x).var().item() == pytest.approx(1, abs=2e-3)
 
 
+def test_a_stored_view_of_a_weight_follows_it(x):
+    model = mlp([64, 32, 4])
+    model.transposed = model[0].weight.T
+    assert calibrate_(model, x).passes == 2
+    assert variances(model, x)["0"] == pytest.approx([1], abs=2e-3)
+    assert model.transposed.equal(model[0].weight.T)
+
+
 def test_one_of_two_factors_sets_the_scale(x):
     factors = {name: nn.Parameter(torch.randn(64, 4)) for name in "uv"}
     model = Net(lambda m, x: torch.einsum("bi,ir,jr->bj", x, m.u, m.v), **factors)

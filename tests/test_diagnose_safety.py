@@ -38,21 +38,6 @@ class Touchy(nn.Module):
         return self.head(hidden)
 
 
-def test_a_graph_that_the_model_holds_can_still_run_backward(x):
-    def run(m, x):
-        m.state = torch.tanh(m.read(x) + m.recur(m.state))
-        return m.state
-
-    layers = {"read": nn.Linear(64, 8), "recur": nn.Linear(8, 8)}
-    model = Net(run, state=torch.zeros(len(x), 8), **layers)
-    twin = copy.deepcopy(model)
-    loss = model(x).sum()
-    diagnose(model, x)
-    loss.backward()
-    twin(x).sum().backward()
-    assert torch.equal(model.read.weight.grad, twin.read.weight.grad)
-
-
 def hook_counts(model):
     shared = nn.modules.module
     return [

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn.utils import parametrize
 
 _TENSORS = {Tensor, nn.Parameter}
 SCALARS = {type(None), bool, int, float, str}
@@ -37,6 +38,11 @@ def parts_of(model: object) -> Parts:
     """List a model's parts; raise unless it is a module whose tensors hold values."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if parametrize._cache_enabled:
+        raise ValueError(
+            "the weights would come from a cache, and be left in it: "
+            "call this outside parametrize.cached()"
+        )
     parts = Parts(
         dict(model.named_modules()),
         dict(model.named_parameters()),
@@ -62,7 +68,12 @@ def check_batch(args: tuple[object, ...], kwargs: Mapping[str, object]) -> None:
     if any(tensor.is_meta for tensor in tensors):
         raise ValueError("the batch is on the meta device and has no values")
     # Only the first tensor: a later one, such as a cache, may rightly be empty.
-    if tensors and tensors[0].numel() == 0:
+    # So may a table with rows and no columns, beside other features.
+    if (
+        tensors
+        and tensors[0].numel() == 0
+        and (len(tensors[0]) == 0 or not any(map(Tensor.numel, tensors)))
+    ):
         raise ValueError(f"the batch is empty: its shape is {tuple(tensors[0].shape)}")
 
 

@@ -3,18 +3,22 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from initlab.guards import SCALARS, Parts, map_tensors, opaque, tensors_in
 
 _CONTAINERS = (dict, list, set, deque)
+_Kinds = tuple[type, ...]
+# Not every object: one may be a trainer, and lead to a whole data set.
+_IN_A_MODEL = SimpleNamespace, nn.Module
 
 
 def memory(tensor: Tensor) -> int:
@@ -29,20 +33,17 @@ class _Contents:
     Args:
         values: Where to start.
         records: The kinds of object whose attributes are followed too.
-        skip: Tensors to leave out.
-
-    Attributes:
-        holds_a_graph: Whether any of the tensors is part of an autograd graph.
+        skip: Tensors and records to leave out.
     """
 
     def __init__(
-        self, values: Iterable[Any], records: type, skip: Iterable[Tensor] = ()
+        self, values: Iterable[Any], records: _Kinds, skip: Iterable[object] = ()
     ) -> None:
         self._tensors: list[tuple[Tensor, Tensor, Tensor, Tensor | None, bool]] = []
+        self._in_graphs: list[tuple[Tensor, object, Tensor]] = []
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, list[Any]]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        self.holds_a_graph = False
         seen = set(map(id, skip))
         pending = list(values)
         for value in pending:
@@ -57,14 +58,14 @@ class _Contents:
                     members = _members(value)
                     self._filled.append((value, members))
                     pending += value.values() if isinstance(value, dict) else members
-                elif not callable(value):  # Modules, functions and classes end it.
+                else:
                     pending += self._note(value, records)
 
-    def _note(self, value: Any, records: type) -> Iterable[Any]:
+    def _note(self, value: Any, records: _Kinds) -> Iterable[Any]:
         if isinstance(value, Tensor):
             if not value.is_leaf:
-                self.holds_a_graph = True
-            elif not opaque(value):
+                self._in_graphs.append((value, value.grad_fn, value.clone()))
+            elif not (opaque(value) or nn.parameter.is_lazy(value)):
                 data, flag = value.data, value.requires_grad
                 self._tensors.append((value, data, data.clone(), value.grad, flag))
         elif isinstance(value, tuple):
@@ -74,6 +75,12 @@ class _Contents:
         elif isinstance(value, records) and not isinstance(value, ModuleType):
             return [getattr(value, "__dict__", None)]
         return ()
+
+    def hide_gradients(self) -> None:
+        """Until the next restore, keep ``.grad`` from a model that calls backward."""
+        for tensor, _, _, grad, _ in self._tensors:
+            if grad is not None:
+                tensor.grad = None
 
     def restore(self, keep: Collection[int] = ()) -> None:
         """Put everything back, except the values whose ``memory`` is in ``keep``."""
@@ -88,10 +95,16 @@ class _Contents:
             if not keep or memory(data) not in keep:
                 # Through .data, so that a graph built earlier can still run backward.
                 tensor.data = _rewritten(data, values)
-            if tensor.requires_grad != requires_grad:
+            if tensor.requires_grad != requires_grad and _cut_loose(tensor):
                 tensor.requires_grad = requires_grad
-            if tensor.grad is not grad:
+            if tensor.is_leaf and tensor.grad is not grad:
                 tensor.grad = grad
+        for tensor, node, twin in self._in_graphs:
+            if tensor.grad_fn is not node and _cut_loose(tensor):
+                with torch.enable_grad():
+                    tensor.copy_(twin)  # Which leads to the graph that it had.
+            elif memory(tensor) not in keep:
+                _rewritten(tensor.data, twin.data)
         for generator, state in self._generators:
             generator.set_state(state)
 
@@ -107,8 +120,8 @@ class Snapshot(_Contents):
 
     def __init__(self, parts: Parts, batch: Any = None) -> None:
         stored = [*parts.parameters.values(), *parts.buffers.values()]
-        # Not every object: one may be a trainer, and lead to a whole data set.
-        super().__init__([*stored, *map(vars, parts.modules.values())], SimpleNamespace)
+        modules = parts.modules.values()
+        super().__init__([*stored, *map(vars, modules)], _IN_A_MODEL, skip=modules)
         self._global = torch.get_rng_state(), random.getstate(), np.random.get_state()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
@@ -121,12 +134,6 @@ class Snapshot(_Contents):
         for device in self._devices:
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
-
-    def hide_gradients(self) -> None:
-        """Until the next restore, keep ``.grad`` from a model that calls backward."""
-        for tensor, _, _, grad, _ in self._tensors:
-            if grad is not None:
-                tensor.grad = None
 
     def restore(self, keep: Collection[int] = ()) -> None:
         """Put everything back, except the values whose ``memory`` is in ``keep``."""
@@ -157,6 +164,13 @@ def _refill(container: Any, members: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(members)
 
 
+def _cut_loose(tensor: Tensor) -> bool:
+    """Drop the graph that a change in place gave a tensor; say whether it has none."""
+    if not tensor.is_leaf and tensor._base is None:
+        tensor.detach_()
+    return tensor.is_leaf
+
+
 def _rewritten(data: Tensor, values: Tensor) -> Tensor:
     if data.layout != torch.strided or data.is_quantized:
         return values
@@ -182,14 +196,40 @@ def preserved(parts: Parts, batch: Any = None) -> Iterator[Snapshot]:
 @contextmanager
 def borrowed(batch: Any) -> Iterator[Any]:
     """Lend a batch with copies of its tensors, then restore any other object in it."""
-    rest = _Contents([batch], object, skip=tensors_in(batch))
+    copied = [tensor for tensor in tensors_in(batch) if _is_copied(tensor)]
+    rest = _Contents([batch], (object,), skip=copied)
     try:
+        rest.hide_gradients()
         yield map_tensors(_private_copy, batch)
     finally:
         rest.restore()
 
 
+def _is_copied(tensor: Tensor) -> bool:
+    # A loss may want the gradient at that very tensor, as a gradient penalty does.
+    return not (tensor.is_leaf and tensor.requires_grad)
+
+
 def _private_copy(tensor: Tensor) -> Tensor:
-    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    # Only a leaf can have its flag set, and only a non-leaf can be changed in place.
-    return copy if tensor.is_leaf else copy.clone()
+    if not _is_copied(tensor):
+        return tensor
+    copy = tensor.detach().clone()
+    return copy.requires_grad_().clone() if tensor.requires_grad else copy
+
+
+@contextmanager
+def traceless(function: Callable[[Any], Tensor]) -> Iterator[Callable[[Any], Tensor]]:
+    """Lend a function, then restore each module that it called, such as a critic."""
+    seen: set[nn.Module] = set()
+
+    def note(module: nn.Module, args: object) -> None:
+        if module not in seen:
+            seen.update(module.modules())
+            undo.callback(_Contents([module], _IN_A_MODEL, module.parameters()).restore)
+
+    def watched(argument: Any) -> Tensor:
+        with register_module_forward_pre_hook(note):
+            return function(argument)
+
+    with ExitStack() as undo:
+        yield watched

@@ -1,18 +1,22 @@
 """Say whether a model's start will train, and if not, why."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.keeping import GraphCarried, Keeper
+from initlab.diagnosis.objective import Loss
 from initlab.diagnosis.probe import Probe
 from initlab.diagnosis.report import Finding, Layer, Report
 from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
-from initlab.guards import check_batch, collector_paused, parts_of
+from initlab.guards import Parts, check_batch, collector_paused, parts_of
 from initlab.parallel import in_one_piece
-from initlab.snapshots import preserved
+from initlab.snapshots import preserved, traceless
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
 SEED = 0x1A17  # Unusual, so that our draws do not repeat those behind the user's data.
@@ -31,7 +35,8 @@ def diagnose(
     The model runs in training mode with gradients on, however it was handed over.
     The noise of dropout and sampling is left out, since it would pass for signal.
     Afterwards its parameters, buffers, ``.grad``, modes and hooks, the inputs and the
-    random generators are as they were, even if the model raised.
+    random generators are as they were, even if the model raised. So are the buffers of
+    any module that ``loss`` calls.
 
     Args:
         model: Any module, on any device.
@@ -62,12 +67,21 @@ def diagnose(
     check_batch(args, kwargs)
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a function of the output, not {type(loss)}")
+    with suppress(GraphCarried):
+        return judge(_measure(parts, (args, kwargs), loss, keep_graphs=False))
+    return judge(_measure(parts, (args, kwargs), loss, keep_graphs=True))
+
+
+def _measure(
+    parts: Parts, batch: Any, loss: Loss | None, keep_graphs: bool
+) -> Evidence:
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autograd.set_detect_anomaly(False),
         in_one_piece(parts),
-        preserved(parts, (args, kwargs)) as snapshot,
+        preserved(parts, batch) as snapshot,
+        nullcontext() if loss is None else traceless(loss) as lent,
     ):
         snapshot.reseed(SEED)
-        evidence = gather(Probe(parts, (args, kwargs), loss, snapshot.holds_a_graph))
-    return judge(evidence)
+        return gather(Probe(parts, batch, lent, Keeper(keep_graphs)))

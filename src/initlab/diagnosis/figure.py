@@ -27,7 +27,13 @@ def draw(report: Report) -> Figure:
     for ax, quantity in [(forward, "signal"), (backward, "gradient (rms)")]:
         if all(math.isnan(y) for line in ax.lines for y in line.get_ydata()):
             ax.set_ylim(0.1, 10)
-            ax.text(0.5, 0.5, "zero or absent", ha="center", transform=ax.transAxes)
+            ax.text(
+                0.5,
+                0.5,
+                "zero, absent or not finite",
+                ha="center",
+                transform=ax.transAxes,
+            )
         ax.set(xlabel="call, in execution order", ylabel=quantity, yscale="log")
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         low, high = ax.get_ylim()

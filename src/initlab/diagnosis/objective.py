@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from initlab.diagnosis.graph import nodes_behind
+from initlab.diagnosis.keeping import Keeper
 from initlab.guards import tensors_in
 from initlab.tracing import Recorder, measurable
 
@@ -20,7 +21,7 @@ class Objective(NamedTuple):
     is_loss: bool
 
     def gradients(
-        self, wanted: dict[str, Tensor], retain: bool, also: Sequence[Tensor] = ()
+        self, wanted: dict[str, Tensor], keeper: Keeper, also: Sequence[Tensor] = ()
     ) -> tuple[dict[str, Tensor | None], Sequence[Tensor | None]]:
         """Return the gradients of some parameters, and of some other tensors."""
         ends = [end for end in self.ends if end.requires_grad]
@@ -30,7 +31,7 @@ class Objective(NamedTuple):
         scalars = ends if self.is_loss else [*map(_random_projection, ends)]
         sources = [*wanted.values(), *also]
         gradients = torch.autograd.grad(
-            scalars, sources, retain_graph=retain, allow_unused=True
+            scalars, sources, retain_graph=keeper.must_keep(ends), allow_unused=True
         )
         return dict(zip(wanted, gradients, strict=False)), gradients[len(wanted) :]
 
@@ -38,6 +39,10 @@ class Objective(NamedTuple):
 def plain_objective(output: object, loss: Loss | None) -> Objective:
     """Apply the loss if there is one, and raise if that leaves nothing to judge."""
     tensors = float_tensors(output)
+    if not tensors and any(t.numel() == 0 for t in tensors_in(output)):
+        raise ValueError(
+            "the model's output is empty: pass a batch that holds examples"
+        )
     if loss is None:
         if not tensors:
             raise ValueError(

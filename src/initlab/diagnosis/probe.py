@@ -12,6 +12,7 @@ from torch import Tensor
 from initlab.diagnosis.checkpoints import never_reentrant, replayed
 from initlab.diagnosis.evidence import Pass
 from initlab.diagnosis.graph import crossings, faint_output, heights
+from initlab.diagnosis.keeping import Keeper
 from initlab.diagnosis.objective import (
     Loss,
     Objective,
@@ -32,18 +33,16 @@ OPENING = 1e-4  # Too small to alter a gradient that has another way round.
 class Probe:
     """Runs one model on one batch, as training would.
 
-    With ``retain`` it frees no graph, since the model holds one that a pass may join.
-
     Attributes:
         norms: The norm of each parameter, as the model was given; one if unreadable.
     """
 
     def __init__(
-        self, parts: Parts, batch: Any, loss: Loss | None, retain: bool
+        self, parts: Parts, batch: Any, loss: Loss | None, keeper: Keeper
     ) -> None:
         self.parts, self.batch, self.loss = parts, batch, loss
-        self._retain = retain
         self._penalized = False
+        self._keeper = keeper
         if any(parameter.is_inference() for parameter in parts.parameters.values()):
             raise ValueError("the model was built in inference mode and cannot train")
         named = parts.parameters.items()
@@ -57,7 +56,7 @@ class Probe:
             return self.watch(wanted)[1]
         with self._forward(uncompiled()) as output:
             found, _ = plain_objective(output, self.loss).gradients(
-                wanted, self._retain
+                wanted, self._keeper
             )
         return {name: g for name, g in found.items() if g is not None and norm(g)}
 
@@ -85,9 +84,8 @@ class Probe:
             errors = distant_targets(ends[0], asked) if asked else None
             spoiled = recorder.penalties.non_finite_gradients(wanted)
             with _zeros_opened(recorder) as opened:
-                found, slopes = objective.gradients(
-                    wanted, self._retain, asked + recorder.sequences
-                )
+                also = asked + recorder.sequences
+                found, slopes = objective.gradients(wanted, self._keeper, also)
         found |= spoiled
         self._penalized |= bool(recorder.penalties.found)
         sizes = {name: None if g is None else norm(g) for name, g in found.items()}

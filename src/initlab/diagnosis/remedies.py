@@ -17,6 +17,10 @@ _REDRAW = (
     "gain is unknown, or the model applies a factor of its own, then freeze what is "
     "trained and call initlab.calibrate_."
 )
+STANDARDIZE = (
+    "standardize each feature or channel by its own mean and standard deviation over "
+    "the training set."
+)
 ORTHOGONAL = "draw the recurrent weights with orthogonal_, at gain 1."
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from initlab.diagnosis import fading, growing, large, measures, memory, padding, targets
 from initlab.diagnosis.bottleneck import summing_layer
 from initlab.diagnosis.evidence import Evidence, Pass
-from initlab.diagnosis.remedies import for_the_largest, is_raw
+from initlab.diagnosis.remedies import STANDARDIZE, for_the_largest, is_raw
 from initlab.diagnosis.report import Finding, severity_of, some
 from initlab.diagnosis.thresholds import (
     LEVERAGE,
@@ -15,11 +15,6 @@ from initlab.diagnosis.thresholds import (
 )
 from initlab.tracing import Call
 from initlab.tracing.recorder import LARGE_DATA
-
-STANDARDIZE = (
-    "standardize each feature or channel by its own mean and standard deviation over "
-    "the training set."
-)
 
 
 def scale_findings(evidence: Evidence) -> list[Finding]:

@@ -4,9 +4,11 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+from torch import Tensor
+
 from initlab.diagnosis import measures, thresholds, twins
 from initlab.diagnosis.dead import awaiting_input, no_gradient
-from initlab.diagnosis.evidence import Evidence
+from initlab.diagnosis.evidence import Evidence, Pass
 from initlab.diagnosis.finite import non_finite
 from initlab.diagnosis.report import (
     Finding,
@@ -46,7 +48,11 @@ def _findings(evidence: Evidence) -> list[Finding]:
         scale = [
             replace(f, severity="error") if f.kind == "saturation" else f for f in scale
         ]
-    if dead and (_underflowed(evidence) or _is_error(scale, "saturation")):
+    if dead and (
+        _underflowed(evidence)
+        or _is_error(scale, "saturation")
+        or _loss_is_still(evidence.woken)
+    ):
         dead = None
     if dead and dead.severity == "error":
         scale = [f for f in scale if f.kind != "vanishing" and f.fix != dead.fix]
@@ -76,6 +82,13 @@ def _underflowed(evidence: Evidence) -> bool:
     return share is not None and share < 1e-4 and any(0 < s < 1e-6 for s in sizes)
 
 
+def _loss_is_still(run: Pass) -> bool:
+    """Say whether the loss has no slope at outputs that are neither zero nor huge."""
+    read = [output for output in run.outputs if output.gradient is not None]
+    ordinary = all(0 < o.spread and o.size.rms < thresholds.ORDINARY for o in read)
+    return bool(read) and ordinary and not any(output.gradient for output in read)
+
+
 def _no_evidence(message: str, fix: str) -> Finding:
     return Finding("no-evidence", "error", "", message, 0, 1, fix, "diagnosing")
 
@@ -83,12 +96,16 @@ def _no_evidence(message: str, fix: str) -> Finding:
 def _uninformative_batch(evidence: Evidence) -> Finding | None:
     if evidence.varied:
         return None
-    first = evidence.inputs[0]
-    repeated = first.dim() > 0 and len(first) > 1
-    if repeated or (measurable(first) and norm(first) == 0):
+    if all(map(_repeated_or_zero, evidence.inputs[:1])):
         message = "The examples are all the same or all zero, so they show nothing."
         return _no_evidence(message, "pass a batch of real, different examples.")
     return None
+
+
+def _repeated_or_zero(batch: Tensor) -> bool:
+    return (batch.dim() > 0 and len(batch) > 1) or (
+        measurable(batch) and not norm(batch)
+    )
 
 
 def _missing_evidence(evidence: Evidence) -> Finding | None:
@@ -96,6 +113,12 @@ def _missing_evidence(evidence: Evidence) -> Finding | None:
     if not gradients:
         fix = "call requires_grad_() on the part that is to be trained."
         return _no_evidence("The model has no trainable parameter.", fix)
+    if _loss_is_still(evidence.woken):
+        return _no_evidence(
+            "The loss has no gradient at the model's output.",
+            "pass a loss that is neither met already nor flat. If it calls a trainable "
+            "layer, make that a part of the model.",
+        )
     if not any(gradients.values()):
         message = "No trainable parameter gets a gradient from the output."
         fix = "remove the detach, no_grad or flat function that comes before the loss."

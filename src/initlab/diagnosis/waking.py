@@ -93,8 +93,9 @@ def _has_time_first(tensor: Tensor, run: Pass) -> bool:
 
 def _varied(inputs: list[Tensor], run: Pass) -> bool:
     dense = [t for t in inputs if t.layout == torch.strided and not t.is_nested]
-    if not dense:
-        return True  # The examples are in some other form; the signals will tell.
+    if not dense:  # The examples are in some other form, so the signals must tell.
+        seen = [call.source and call.source.variation for call in run.products]
+        return {*seen} != {0}
     differing = [tensor for tensor in dense if _rows_differ(tensor)]
     examples = dense[0].shape[:1]
     if examples.numel() == 1 or any(t.shape[:1] == examples for t in differing):
