@@ -315,12 +315,12 @@ def test_a_tied_embedding_takes_the_scale_of_the_head(tie, norm):
         model.head.weight = model.tokens.weight
     elif tie == "memory":
         model.head.weight.data = model.tokens.weight.data
-    proportion = (model.positions.weight.std() / model.tokens.weight.std()).item()
+    model.positions.weight.data *= 50
     calibrate_(model, tokens)
     assert model(tokens).var().item() == pytest.approx(1, abs=0.021)
     assert variances(model, tokens)["mix"] == pytest.approx([1], abs=2e-3)
-    after = (model.positions.weight.std() / model.tokens.weight.std()).item()
-    assert after == pytest.approx(proportion, rel=1e-4)
+    proportion = (model.positions.weight.var() / model.tokens.weight.var()).item()
+    assert proportion == pytest.approx(1, abs=2e-3)
     assert (model.head.weight is model.tokens.weight) == (tie == "module")
 
 

@@ -88,6 +88,22 @@ def test_heads_are_not_taken_for_a_weight(x, score):
     assert_calibrated(model, x, ["q.weight", "k.weight", "head.weight"])
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda z, x: torch.eye(32).to_sparse_csr() @ z,
+        lambda z, x: torch.einsum("bi,bj,bj->bi", z, z, x),
+        lambda z, x: torch.einsum(
+            "be,bed->bd", x[:, :4].softmax(1), z.view(-1, 4, 16)
+        ).repeat(1, 4),
+    ],
+)
+def test_a_result_that_is_only_mixed_is_not_taken_for_a_weight(x, mix):
+    model = with_head(lambda m, x: mix(m.fc(x), x), fc=nn.Linear(64, 64))
+    assert_calibrated(model, x, ["fc.weight", "head.weight"])
+
+
 def test_stored_indices_pick_a_weight_and_those_of_the_batch_a_signal(x):
     def run(m, ids):
         return m.nodes.index_select(0, ids) @ m.weight.index_select(0, m.rows)

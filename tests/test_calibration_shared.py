@@ -82,6 +82,40 @@ def test_positions_that_are_sliced_are_scaled_as_if_looked_up(add, tied):
     torch.testing.assert_close(sliced, language_model(lambda t: t(torch.arange(12))))
 
 
+@pytest.mark.parametrize(("frozen", "expected"), [(0.02, 0.02), (0.7, 1)])
+def test_positions_do_not_drown_frozen_tokens(frozen, expected):
+    model = Net(
+        lambda m, ids: m.tokens(ids) + m.places(torch.arange(12)),
+        tokens=nn.Embedding.from_pretrained(frozen * torch.randn(50, 32)),
+        places=nn.Embedding(12, 32),
+    )
+    model.places.weight.data *= 0.3
+    assert calibrate_(model, ids := torch.randint(50, (16, 12))).passes == 2
+    assert model.places.weight.std().item() == pytest.approx(expected, rel=0.05)
+    assert calibrate_(model, ids).changed == ()
+
+
+@pytest.mark.parametrize(
+    ("shape", "run"),
+    [
+        ((64, 1), lambda m, x: x + m.table.weight.squeeze()),
+        ((2, 64), lambda m, x: x * (1 + m.table.weight[0]) + m.table.weight[1]),
+    ],
+)
+def test_a_bias_in_an_embedding_is_kept(x, shape, run):
+    assert calibrate_(Net(run, table=nn.Embedding(*shape)), x).changed == ()
+
+
+def test_learned_queries_are_no_tied_embedding():
+    def run(m, ids):
+        h, queries = m.tokens(ids), m.queries.weight
+        return (queries @ h.mT).softmax(-1) @ h + queries
+
+    model = Net(run, tokens=nn.Embedding(50, 32), queries=nn.Embedding(4, 32))
+    calibrate_(model, ids := torch.randint(50, (16, 12)))
+    assert variances(model, ids)["tokens"] == pytest.approx([1], abs=2e-3)
+
+
 @pytest.mark.parametrize("size", [0.001, 0.12, 1.0])
 @pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
 def test_a_recurrence_is_not_fitted_to_its_learned_first_state(size, activation):

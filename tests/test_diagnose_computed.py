@@ -68,6 +68,7 @@ def spectral(weight):
     [
         (spectral, nn.init.uniform_, [("error", "symmetric")]),
         (standardized, nn.init.uniform_, []),
+        (torch.tril, constant(0.02), [("error", "symmetric")]),
         (standardized, constant(1), [("error", "symmetric")]),
     ],
 )

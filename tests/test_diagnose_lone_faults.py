@@ -81,11 +81,25 @@ def test_a_dead_branch_is_fatal_if_it_alone_reads_or_writes_something(x, run, ex
 def test_a_dead_expert_is_spared_although_it_gets_rows_of_its_own(x):
     def route(m, x):
         h = m.stem(x)
-        return torch.cat([m.dead(h[:10]), m.working(h[10:])])
+        return torch.cat([m.experts[0](h[:10]), m.experts[1](h[10:])])
 
-    dead, working = (mlp([64, 16, 4], init=init) for init in (constant(0), he))
-    model = Net(route, stem=nn.Linear(64, 64), dead=dead, working=working)
+    experts = nn.ModuleList(mlp([64, 16, 4], init=init) for init in (constant(0), he))
+    model = Net(route, stem=nn.Linear(64, 64), experts=experts)
     assert summary(diagnose(model, x)) == [("warning", "no-gradient")]
+
+
+def test_values_do_not_stand_in_for_dead_queries_and_keys(x):
+    def run(m, x):
+        h = m.stem(x.view(-1, 8, 8))
+        mixed = (m.query(h) @ m.key(h).mT).softmax(-1) @ m.value(h)
+        return m.head(h + m.out(mixed))
+
+    square = {
+        n: nn.Linear(32, 32, bias=False) for n in ("query", "key", "value", "out")
+    }
+    model = Net(run, stem=nn.Linear(8, 32), **square, head=nn.Linear(32, 4))
+    refill(model, dict.fromkeys(["query.weight", "key.weight"], constant(0)))
+    assert summary(diagnose(model, x)) == [("error", "no-gradient")]
 
 
 def test_many_small_gains_in_a_row_do_not_soon_grow(x):

@@ -42,7 +42,9 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     call this in training mode. Biases, buffers, gradients, the batch and the random
     generators are left as they were. Trained weights are rescaled like any others, so
     freeze a pretrained part first. Freeze too a layer whose output should stay small,
-    such as a flow's log-scale, and check the result with :func:`diagnose`.
+    such as a flow's log-scale, a spatial transformer's head or the ``linear`` in
+    ``sin(30 * linear(x))``. Unit variance does not make a start sound: gated blocks
+    with no normalization can blow up on the next batch.
 
     * A layer **written by hand** includes its bias, as in ``x @ w / 8 + b``. A fixed
       factor belongs to it if it precedes that bias, if the module that owns the
@@ -66,7 +68,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
       unit variance over all its rows, since its scale decides which are picked.
     * An embedding **tied** to an output layer stays tied, and that layer's variance
       is brought to within 2% of one, which may take further passes. Other
-      embeddings of its width are multiplied by the same factor.
+      embeddings of its width, such as positions, are given its variance. So they are
+      beside a frozen embedding whose variance is below 0.1.
 
     Args:
         model: The model to change.

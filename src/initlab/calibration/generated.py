@@ -3,15 +3,18 @@
 Unit variance there would multiply the other layer's variance by its fan-in.
 """
 
+import math
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from initlab.guards import base_of, tensors_in
+from initlab.guards import base_of, mapped, tensors_in
+from initlab.tracing.sizes import measurable, size_of
 
 _EQUATIONS = dict.fromkeys(["matmul", "bmm"], "ij,jk->ik")
+_INFLATION = 2.0  # How many times a generated matrix must raise the variance to count.
 
 
 class Results:
@@ -57,22 +60,30 @@ def _is_folded(
 
     Attention folds its results too, into heads, but both operands have those.
     """
-    if not isinstance(equation, str) or len({id(base_of(t)) for t in operands}) != 2:
+    if len(operands) != 2 or not all(map(measurable, operands)):
+        return False
+    matrix, signal = operands[place], operands[1 - place]
+    if not isinstance(equation, str) or base_of(matrix) is base_of(signal):
         return False
     inputs, _, kept = equation.replace(" ", "").replace("...", "").partition("->")
-    own, other = (
-        {
-            letter: length * stride
-            for letter, length, stride in zip(
-                letters[::-1], tensor.shape[::-1], tensor.stride()[::-1], strict=False
-            )
-            if length > 1
-        }
-        for letters, tensor in zip(inputs.split(","), operands, strict=False)
-    )
-    if place:
-        own, other = other, own
-    folded = {letter for letter, extent in own.items() if 0 < extent <= width}
+    letters = inputs.split(",")
+    own, other = _axes(letters[place], matrix), _axes(letters[1 - place], signal)
+    folded = {
+        letter
+        for letter, axis in own.items()
+        if 0 < matrix.size(axis) * matrix.stride(axis) <= width
+    }
+    summed = folded & other.keys() - {*kept}
     # Queries in groups come first, and meet keys that have positions of their own.
     acts = place == 1 or other.keys() <= own.keys()
-    return acts and bool(folded - other.keys() and folded & other.keys() - {*kept})
+    if not (acts and summed and folded - other.keys()):
+        return False
+    # A gate or a rotation would pass unit variance on as it is.
+    fan_in = math.prod(matrix.size(own[letter]) for letter in summed)
+    return not mapped(signal) and fan_in * size_of(signal).rms ** 2 > _INFLATION
+
+
+def _axes(letters: str, tensor: Tensor) -> dict[str, int]:
+    """Map the letters of the last axes to those axes, if longer than one."""
+    named = zip(letters[::-1], range(-1, -1 - tensor.dim(), -1), strict=False)
+    return {letter: axis for letter, axis in named if tensor.size(axis) > 1}

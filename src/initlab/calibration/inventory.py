@@ -1,6 +1,5 @@
 """What can be learned about a model's tensors without running it."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 from initlab.calibration.moments import variance
 from initlab.calibration.origins import Origins, place
 from initlab.guards import Parts
+from initlab.tracing.sizes import measurable
 
 _STOCK_LAYERS = nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention
+_FAINT = 0.1  # A sinusoidal code has more variance than this.
 
 
 class Inventory:
@@ -109,21 +110,20 @@ class Inventory:
         layers = (m for m in self._modules if isinstance(m, _STOCK_LAYERS))
         return {id(p) for m in layers if not _is_custom(m) for p in m.parameters()}
 
-    def table_factors(self) -> dict[int, float]:
-        """Guess, by width, the factor for embeddings that are also a Linear's weight.
-
-        A variance of 1 / width is right for a head whose input is normalized. The
-        guess only saves passes: the search in ``sharing`` has the last word.
-        """
-        if not self.tables:
-            return {}
-        linears = (m for m in self._modules if isinstance(m, nn.Linear))
+    @cached_property
+    def tied_widths(self) -> set[int]:
+        """The widths of the trainable embeddings that are also a Linear's weight."""
+        linears = (m for m in self._modules if self.tables and isinstance(m, nn.Linear))
         heads = {id(p) for linear in linears for p in linear.parameters()}
-        tied = (t for i, t in self.tables.items() if i in heads and t.requires_grad)
-        sizes = {t.shape[1]: variance(t) * t.shape[1] for t in tied}
-        return {
-            width: size**-0.5 for width, size in sizes.items() if 0 < size < math.inf
-        }
+        tied = (table for key, table in self.tables.items() if key in heads)
+        return {table.shape[1] for table in tied if table.requires_grad}
+
+    @cached_property
+    def faint_tables(self) -> dict[int, float]:
+        """By width, the variance of a frozen table that unit rows would drown."""
+        frozen = (t for t in self.tables.values() if not t.requires_grad)
+        sizes = ((t.shape[1], variance(t)) for t in frozen if measurable(t))
+        return {width: size for width, size in sizes if 0 < size < _FAINT}
 
 
 def _is_custom(module: nn.Module) -> bool:

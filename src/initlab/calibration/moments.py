@@ -1,7 +1,9 @@
 """Measure an output's variance, and solve for the factor that makes it one."""
 
 import math
+from functools import cache
 
+import torch
 from torch import Tensor
 
 from initlab.tracing.sizes import norm, real, size_of
@@ -15,6 +17,19 @@ def variance(tensor: Tensor) -> float:
         return 0.0
     _, spread = _moments(real(_unnested(tensor)).flatten())
     return spread * spread / (count - 1)  # ** would raise on overflow.
+
+
+@cache
+def tolerance(dtype: torch.dtype) -> float:
+    """How far from one a variance may be: rounding the weights moves it by an eps."""
+    return max(1e-3, 2 * torch.finfo(dtype).eps)
+
+
+def factor_for(tensor: Tensor, target: float) -> float | None:
+    """Return the factor that gives a tensor a variance; exactly one if it has it."""
+    if not 0 < (ratio := variance(tensor) / target) < math.inf:
+        return None
+    return 1.0 if abs(ratio - 1) <= tolerance(tensor.dtype) else ratio**-0.5
 
 
 def unit_factor(share: Tensor, rest: Tensor | None) -> float:

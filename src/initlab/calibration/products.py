@@ -181,7 +181,14 @@ def added_rows(
     may_lead = add.__name__ != "add_"  # In place, a copy of the rows would get the sum.
     rows, signal = terms if may_lead and origins.of(terms[0]) else terms[::-1]
     origin = origins.of(rows)
-    if not (origin and origin.handles and id(origin.parameters[0]) in tables):
+    if origin is None or len(origin.parameters) != 1 or not origin.handles:
+        return None
+    (table,) = origin.parameters
+    # One row or one column is a bias.
+    if (
+        id(table) not in tables
+        or not rows.numel() > rows.shape[-1:].numel() == table.shape[1] > 1
+    ):
         return None
     if not (isinstance(signal, Tensor) and signal.dim()) or origins.of(signal):
         return None

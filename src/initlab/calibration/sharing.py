@@ -17,6 +17,7 @@ from statistics import fmean
 
 import numpy as np
 
+from initlab.calibration.moments import factor_for, variance
 from initlab.calibration.sweep import CODEBOOK, Layer
 
 DRIFT = 100  # A later call's variance may be this far from one: tenfold in size.
@@ -64,7 +65,8 @@ class Sharing:
         self.held = set(sought)
         for key, layer in layers.items():
             if (leader := _leader(layer, shared)) is not None:
-                layer.factor = leader.factor
+                target = variance(leader.handle) * leader.factor**2
+                layer.factor = factor_for(layer.handle, target) or 1.0
                 self.held.add(key)
 
     @property
@@ -78,15 +80,17 @@ class Sharing:
         if _is_tied_table(layer):
             return "an embedding tied to an output layer, calibrated at that layer"
         if key in self._sought:
-            return f"called {calls} times; the variances' geometric mean is one"
+            mixed = len({use.learned for use in layer.uses}) > 1
+            which = " on the batch" * mixed
+            return f"called {calls} times; the variances' geometric mean{which} is one"
         if key in self.held:
-            return "kept in proportion to the tied embedding"
+            return "given the variance of the tied embedding"
         reused = calls > 1 and layer.aim != CODEBOOK
         return f"called {calls} times; calibrated at the first" if reused else ""
 
 
 def _is_tied_table(layer: Layer) -> bool:
-    if all(layer.lookups) or not any(layer.lookups):
+    if all(layer.lookups) or not any(u.lookup and not u.learned for u in layer.uses):
         return False
     # A codebook's product comes before its lookup, and an output layer's after.
     return layer.aim != CODEBOOK or layer.lookups[0] or not layer.lookups[-1]
@@ -99,7 +103,7 @@ def _judged(layer: Layer) -> list[float]:
 
 
 def _needs_search(layer: Layer) -> bool:
-    drifts = any(not 1 / DRIFT < variance < DRIFT for variance in _judged(layer))
+    drifts = any(not 1 / DRIFT < measured < DRIFT for measured in _judged(layer))
     misled = layer.uses[0].learned and not all(use.learned for use in layer.uses)
     return ((drifts or misled) and layer.aim != CODEBOOK) or _is_tied_table(layer)
 

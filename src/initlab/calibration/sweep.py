@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +13,13 @@ from initlab.calibration import products
 from initlab.calibration.endings import Endings, Unfinished
 from initlab.calibration.generated import Results
 from initlab.calibration.inventory import Inventory
-from initlab.calibration.moments import same_for_all_examples, unit_factor, variance
+from initlab.calibration.moments import (
+    factor_for,
+    same_for_all_examples,
+    tolerance,
+    unit_factor,
+    variance,
+)
 from initlab.calibration.products import Product
 from initlab.calibration.result import CalibrationError
 from initlab.guards import mapped, opaque, tensors_in
@@ -34,6 +39,7 @@ INDIRECT = "another parameter sets its layer's scale"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
+BESIDE_FROZEN = "given the variance of a frozen embedding, which it would else drown"
 AT_TARGET = "its output already has unit variance"
 _LARGEST = torch.finfo(torch.float32).max
 _NEED_A_GRAPH = (
@@ -75,7 +81,7 @@ class Layer:
         factor: What the handle must still be multiplied by.
         uses: Its calls since the factor was settled.
         reason: Why no factor has been settled, if none has.
-        aim: What has unit variance if the output cannot: ``CROWDED`` or ``CODEBOOK``.
+        aim: What is aimed at, if not an output of unit variance.
     """
 
     handle: Tensor
@@ -128,7 +134,6 @@ class Sweep(Interceptor):
         # Rescaling a result saves repeating the product, but rounds differently from
         # the finished model, and a very deep chaotic network amplifies that.
         self._may_round_differently = first and inventory.matrices <= 64
-        self._table_factors = inventory.table_factors() if first else {}
         self._compared: set[int] = set()  # Parameters that met a signal in no product.
         self._results = Results()
         self._noise: Tensor | None = None  # A zero layer's bias, after dropout.
@@ -235,31 +240,20 @@ class Sweep(Interceptor):
         self, layer: Layer, product: Product, result: Tensor | None = None
     ) -> Tensor:
         """Settle a factor; ``result`` is the output at the present one, if known."""
-        settled = layer.held or bool(layer.uses)
-        codebooks, table = self._inventory.codebooks, id(layer.handle)
-        if table in self._compared and not any(layer.lookups) and product.picks_rows():
-            codebooks.add(table)  # The comparison itself may have been a product.
-        if table in codebooks and layer.aim != CODEBOOK and not layer.held:
-            # Aiming at the rows that were picked would pick others, without end.
-            if settled := 0 < (whole := variance(layer.handle)) < math.inf:
-                on_target = abs(whole - 1) <= _tolerance(layer.handle.dtype)
-                layer.aim, layer.factor = CODEBOOK, 1.0 if on_target else whole**-0.5
-        elif not settled and product.is_lookup and self._table_factors:
-            layer.factor = self._table_factors.get(layer.handle.shape[-1], 1.0)
-            settled = layer.factor != 1
+        settled = self._settle_table(layer, product) or layer.held or bool(layer.uses)
         # A pass after the first expects unit variance, so it measures before it solves.
         if settled or not self._first:
             result = product.output(layer.factor) if result is None else result
             measured = variance(result)
             if settled and not (product.is_lookup or product.signal.any()):
                 return result
-            if settled or abs(measured - 1) <= _tolerance(result.dtype):
+            if settled or abs(measured - 1) <= tolerance(result.dtype):
                 return self._record(layer, product, result, measured)
         share, rest, native = product.parts()
         factor = self._solve(layer, product, share, rest)
         if factor is None:
             return product.output(1)
-        slack = _tolerance(product.weight.dtype) / (2 if self._first else 1)
+        slack = tolerance(product.weight.dtype) / (2 if self._first else 1)
         if not (self._first or layer.aim):
             slack /= 10  # It measured wrong, which only rounding can excuse.
         if abs(factor * factor - 1) < slack:
@@ -271,6 +265,31 @@ class Sweep(Interceptor):
         else:
             result = product.output(factor)
         return self._record(layer, product, result, 1.0)  # The next pass measures it.
+
+    def _settle_table(self, layer: Layer, product: Product) -> bool:
+        """Scale a table by all its rows, if its output is not to have unit variance."""
+        inventory, table = self._inventory, id(layer.handle)
+        searched = table in self._compared and not self.owns(product.signal)
+        if searched and not any(layer.lookups) and product.picks_rows():
+            inventory.codebooks.add(table)  # The comparison may have been a product.
+        if layer.held or layer.aim == CODEBOOK:
+            return False
+        width = layer.handle.shape[-1:].numel()
+        if table in inventory.codebooks:
+            # Aiming at the rows that were picked would pick others, without end.
+            aim, target = CODEBOOK, 1.0
+        elif layer.uses or not product.is_lookup:
+            return False
+        elif self._first and width in inventory.tied_widths:
+            # Right for a head on normalized input. The search has the last word.
+            aim, target = "", 1 / width
+        elif width in inventory.faint_tables:
+            aim, target = BESIDE_FROZEN, inventory.faint_tables[width]
+        else:
+            return False
+        if (factor := factor_for(layer.handle, target)) is not None:
+            layer.aim, layer.factor = aim, factor
+        return factor is not None
 
     def _solve(
         self, layer: Layer, product: Product, share: Tensor, rest: Tensor | None
@@ -338,12 +357,6 @@ def _scaled(share: Tensor, factor: float, rest: Tensor | None) -> Tensor:
 
 def _is_bare_bias(signal: Tensor) -> bool:
     return signal.dim() > 1 and not mapped(signal) and same_for_all_examples(signal)
-
-
-@cache
-def _tolerance(dtype: torch.dtype) -> float:
-    """How far from one a variance may be: rounding the weights moves it by an eps."""
-    return max(1e-3, 2 * torch.finfo(dtype).eps)
 
 
 def _not_a_weight(parameter: Tensor, operation: str) -> str:

@@ -1,5 +1,6 @@
 """Weights that never get a gradient."""
 
+import re
 from collections import Counter
 from itertools import dropwhile, pairwise, takewhile
 
@@ -143,8 +144,9 @@ def _can_be_spared(
 ) -> bool:
     """Say whether nothing needs the dead weights, and they are few or have likes."""
     alive = [name for name in matrices if evidence.woken.gradients[name]]
+    # Likes hold the same place in repeated blocks. Values are no stand-in for queries.
     lost, working = (
-        Counter(evidence.parameters[name].shape for name in names)
+        Counter((re.sub(r"\d+", "", n), evidence.parameters[n].shape) for n in names)
         for names in (dead, alive)
     )
     minor = 4 * len(dead) < len(matrices) or lost <= working

@@ -206,7 +206,7 @@ def _are_spreads(constant: set[Call], layers: list[Call], run: Pass) -> bool:
 
 
 def _is_constant_layer(call: Call, evidence: Evidence) -> bool:
-    if call.scattered:  # The constant is only the spread of some noise, or is masked.
+    if call.both_signs:  # The constant is only the spread of some noise.
         return False
     # With one input each, as in a depthwise filter, the units read different things.
     names = evidence.matrices(call)

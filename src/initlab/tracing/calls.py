@@ -53,7 +53,8 @@ class Call:
         weights: The parameters that the call used, directly or transformed. Those
             behind its weight come before its bias.
         direct: Whether its weight is a parameter as it stands, or a view of one.
-        scattered: Whether a weight that is not direct has more spread than mean.
+        both_signs: Whether a weight that is not direct was seen to have both signs.
+        scattered: Whether it was seen to have more spread than mean.
         fan_in: How many inputs a weight matrix sums, or 0 if there is none.
         unit_axis: The axis of the result along which that matrix's units lie.
         source: The size of the signal that the weights acted on.
@@ -77,6 +78,7 @@ class Call:
     shape: torch.Size
     weights: tuple[str, ...] = ()
     direct: bool = False
+    both_signs: bool = False
     scattered: bool = False
     fan_in: int = 0
     unit_axis: int = -1
@@ -119,6 +121,12 @@ class Call:
         if gradient is not None:
             by_step = real(gradient).movedim(time_axis, 0).flatten(1)
             self.steps = by_step.cpu().double().norm(dim=1).tolist()
+
+    def look_at_computed_weight(self, weight: Tensor) -> None:
+        """Note from its first rows what its parameters alone would not show."""
+        rows = real(weight.detach()[:4])
+        self.both_signs = bool(rows.min() < 0 < rows.max())
+        self.scattered = bool(rows.std(correction=0) > rows.mean().abs())
 
     def look_for_fixed_rows(self, indices: Tensor) -> None:
         """Note where a table's indices never vary, as at a class token."""

@@ -18,7 +18,7 @@ from initlab.tracing.penalties import Penalties
 from initlab.tracing.provenance import Provenance
 from initlab.tracing.results import Results
 from initlab.tracing.saturation import BOUNDED, saturated_share
-from initlab.tracing.sizes import Size, measurable, real, typical_variation
+from initlab.tracing.sizes import Size, measurable, typical_variation
 from initlab.tracing.slopes import follow_slope, squashed_call
 from initlab.tracing.spelled import SUMMED_PRODUCT, varying_axes
 
@@ -245,7 +245,8 @@ class Recorder(Interceptor):
             call.operation, weight, signal, leads
         )
         if call.fan_in:
-            call.scattered = not call.direct and _is_scattered(weight)
+            if not call.direct and measurable(weight):
+                call.look_at_computed_weight(weight)
             first = self.last_product is None
             self.examples.note_product(call, signal, tensors_in(result)[0], first)
         entering = None if self._data_entered else call.source
@@ -354,13 +355,6 @@ class Replay(Recorder):
 
     def _record(self, operation: str, args: Sequence[Any], result: Any) -> None:
         return None
-
-
-def _is_scattered(weight: Tensor) -> bool:
-    if not measurable(weight):
-        return False
-    first_rows = real(weight.detach()[:4])
-    return bool(first_rows.std(correction=0) > first_rows.mean().abs())
 
 
 def _takes_time_first(recurrent_args: Sequence[Any]) -> bool:
