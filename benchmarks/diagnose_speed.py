@@ -47,6 +47,7 @@ def models() -> list[tuple[str, Callable[[], nn.Module], Tensor]]:
         ("MLP, 3 layers", partial(deep, 3), rows),
         ("MLP, 50 layers", partial(deep, 50), rows),
         ("MLP, 500 layers", partial(deep, 500), rows),
+        ("MLP, 500 layers, small batch", partial(deep, 500), rows[:32]),
         ("CNN", partial(zoo.convolutional, 8, zoo.he, True), rows.view(-1, 1, 8, 8)),
         ("LSTM", partial(zoo.Recurrent, nn.LSTM), torch.randn(32, 100, 8)),
         ("Transformer", partial(zoo.Transformer, 6), torch.randint(64, (16, 32))),
