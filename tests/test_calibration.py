@@ -319,8 +319,8 @@ def test_a_tied_embedding_takes_the_scale_of_the_head(tie, norm):
     calibrate_(model, tokens)
     assert model(tokens).var().item() == pytest.approx(1, abs=0.021)
     assert variances(model, tokens)["mix"] == pytest.approx([1], abs=2e-3)
-    proportion = (model.positions.weight.var() / model.tokens.weight.var()).item()
-    assert proportion == pytest.approx(1, abs=2e-3)
+    sizes = [table.weight.square().mean().item() for table in tables.values()]
+    assert sizes[1] == pytest.approx(sizes[0], rel=2e-3)
     assert (model.head.weight is model.tokens.weight) == (tie == "module")
 
 

@@ -82,17 +82,13 @@ def test_positions_that_are_sliced_are_scaled_as_if_looked_up(add, tied):
     torch.testing.assert_close(sliced, language_model(lambda t: t(torch.arange(12))))
 
 
-@pytest.mark.parametrize(("frozen", "expected"), [(0.02, 0.02), (0.7, 1)])
-def test_positions_do_not_drown_frozen_tokens(frozen, expected):
+def test_sliced_positions_are_kept_beside_frozen_tokens():
     model = Net(
-        lambda m, ids: m.tokens(ids) + m.places(torch.arange(12)),
-        tokens=nn.Embedding.from_pretrained(frozen * torch.randn(50, 32)),
-        places=nn.Embedding(12, 32),
+        lambda m, ids: m.tokens(ids) + m.places.weight[:12],
+        tokens=nn.Embedding.from_pretrained(0.02 * torch.randn(50, 32)),
+        places=nn.Embedding.from_pretrained(0.02 * torch.randn(20, 32), freeze=False),
     )
-    model.places.weight.data *= 0.3
-    assert calibrate_(model, ids := torch.randint(50, (16, 12))).passes == 2
-    assert model.places.weight.std().item() == pytest.approx(expected, rel=0.05)
-    assert calibrate_(model, ids).changed == ()
+    assert calibrate_(model, torch.randint(50, (16, 12))).changed == ()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +173,7 @@ def test_a_signal_that_is_also_the_addend(x):
 
 def test_a_stored_view_of_a_weight_follows_it(x):
     model = mlp([64, 32, 4])
-    model.transposed = model[0].weight.T
+    model.transposed, model.halves = model[0].weight.T, model[0].weight.chunk(2)
     assert calibrate_(model, x).passes == 2
     assert variances(model, x)["0"] == pytest.approx([1], abs=2e-3)
     assert model.transposed.equal(model[0].weight.T)

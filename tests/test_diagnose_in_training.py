@@ -14,10 +14,6 @@ from initlab import calibrate_, diagnose
 from initlab.models import mlp
 
 
-def assert_same(model, twin):
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-
-
 def assert_same_gradients(model, twin):
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=0)
@@ -80,32 +76,49 @@ def test_a_buffer_that_is_updated_in_place_with_a_graph(x, tool, earlier_calls):
         assert slope.tolist() == pytest.approx([1] * 4)
 
 
+def recentre(m, x):
+    m.centre = 0.9 * m.centre + 0.1 * x.detach().mean(0)
+    return x - m.centre
+
+
 def critic():
     layers = mlp([64, 32, 1], lambda: nn.BatchNorm1d(32))
     parametrizations.spectral_norm(layers[0])
     return layers
 
 
-def test_a_module_that_the_loss_calls_is_restored(x):
-    judge = critic()
-    twin = copy.deepcopy(judge)
-    assert diagnose(mlp([64] * 3), x, loss=lambda out: F.softplus(judge(out)).mean()).ok
-    assert_same(judge, twin)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "make",
+    [
+        critic,
+        lambda: torch.jit.script(mlp([64, 32, 1], lambda: nn.BatchNorm1d(32))),
+        lambda: torch.compile(critic(), backend="eager"),
+        lambda: Net(recentre, centre=nn.Buffer(torch.zeros(64))),
+    ],
+)
+def test_a_module_that_the_loss_calls_keeps_its_buffers(x, make):
+    judge, model = make(), mlp([64] * 3, nn.Tanh)
+    before = copy.deepcopy(judge.state_dict())
+    nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias)  # Two passes.
+    diagnose(model, x, loss=lambda out: F.softplus(judge(out + x)).mean())
+    torch.testing.assert_close(judge.state_dict(), before, rtol=0, atol=0)
     assert not nn.modules.module._global_forward_pre_hooks
 
 
-@pytest.mark.parametrize("tool", [diagnose, calibrate_])
-def test_a_module_in_a_list_or_in_the_batch_is_restored(x, tool):
-    listed, passed = critic(), critic()
-    twins = copy.deepcopy([listed, passed])
-    model = Net(
-        lambda m, x, other: m.body(x) + m.hidden[0](x) + other(x),
-        body=mlp([64, 8, 1]),
-        hidden=[listed],
-    )
-    tool(model, x, passed)
-    for module, twin in zip([listed, passed], twins, strict=True):
-        assert_same(module, twin)
+def test_what_a_loss_does_to_a_module_for_one_call_does_not_last(x):
+    judge = critic()
+    stored = [*judge.parameters(), *judge.buffers()]
+
+    def loss(out):
+        lent = {name: t.clone() for name, t in judge.state_dict().items()}
+        scores = torch.func.functional_call(judge.eval(), lent, out)
+        judge.train()
+        return F.softplus(scores).mean()
+
+    diagnose(mlp([64] * 3), x, loss=loss)
+    assert judge.training
+    assert [*map(id, stored)] == [*map(id, [*judge.parameters(), *judge.buffers()])]
 
 
 def test_a_loss_may_take_the_gradient_at_the_input(x):

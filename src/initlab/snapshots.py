@@ -3,22 +3,18 @@
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from initlab.guards import SCALARS, Parts, map_tensors, opaque, tensors_in
 
 _CONTAINERS = (dict, list, set, deque)
-_Kinds = tuple[type, ...]
-# Not every object: one may be a trainer, and lead to a whole data set.
-_IN_A_MODEL = SimpleNamespace, nn.Module
 
 
 def memory(tensor: Tensor) -> int:
@@ -33,11 +29,11 @@ class _Contents:
     Args:
         values: Where to start.
         records: The kinds of object whose attributes are followed too.
-        skip: Tensors and records to leave out.
+        skip: Tensors to leave out.
     """
 
     def __init__(
-        self, values: Iterable[Any], records: _Kinds, skip: Iterable[object] = ()
+        self, values: Iterable[Any], records: type, skip: Iterable[Tensor] = ()
     ) -> None:
         self._tensors: list[tuple[Tensor, Tensor, Tensor, Tensor | None, bool]] = []
         self._in_graphs: list[tuple[Tensor, object, Tensor]] = []
@@ -58,14 +54,14 @@ class _Contents:
                     members = _members(value)
                     self._filled.append((value, members))
                     pending += value.values() if isinstance(value, dict) else members
-                else:
+                elif not isinstance(value, nn.Module):
                     pending += self._note(value, records)
 
-    def _note(self, value: Any, records: _Kinds) -> Iterable[Any]:
+    def _note(self, value: Any, records: type) -> Iterable[Any]:
         if isinstance(value, Tensor):
-            if not value.is_leaf:
+            if _is_a_result(value):
                 self._in_graphs.append((value, value.grad_fn, value.clone()))
-            elif not (opaque(value) or nn.parameter.is_lazy(value)):
+            elif value.is_leaf and not opaque(value):
                 data, flag = value.data, value.requires_grad
                 self._tensors.append((value, data, data.clone(), value.grad, flag))
         elif isinstance(value, tuple):
@@ -94,7 +90,7 @@ class _Contents:
         for tensor, data, values, grad, requires_grad in self._tensors:
             if not keep or memory(data) not in keep:
                 # Through .data, so that a graph built earlier can still run backward.
-                tensor.data = _rewritten(data, values)
+                tensor.data = rewritten(data, values)
             if tensor.requires_grad != requires_grad and _cut_loose(tensor):
                 tensor.requires_grad = requires_grad
             if tensor.is_leaf and tensor.grad is not grad:
@@ -103,8 +99,8 @@ class _Contents:
             if tensor.grad_fn is not node and _cut_loose(tensor):
                 with torch.enable_grad():
                     tensor.copy_(twin)  # Which leads to the graph that it had.
-            elif memory(tensor) not in keep:
-                _rewritten(tensor.data, twin.data)
+            else:
+                rewritten(tensor.data, twin.data)
         for generator, state in self._generators:
             generator.set_state(state)
 
@@ -120,8 +116,8 @@ class Snapshot(_Contents):
 
     def __init__(self, parts: Parts, batch: Any = None) -> None:
         stored = [*parts.parameters.values(), *parts.buffers.values()]
-        modules = parts.modules.values()
-        super().__init__([*stored, *map(vars, modules)], _IN_A_MODEL, skip=modules)
+        # Not every object: one may be a trainer, and lead to a whole data set.
+        super().__init__([*stored, *map(vars, parts.modules.values())], SimpleNamespace)
         self._global = torch.get_rng_state(), random.getstate(), np.random.get_state()
         self._devices = {
             device: torch.get_device_module(device).get_rng_state(device)
@@ -164,6 +160,13 @@ def _refill(container: Any, members: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(members)
 
 
+def _is_a_result(tensor: Tensor) -> bool:
+    """Say whether a tensor has a graph, and plain memory of its own."""
+    if tensor._base is not None or tensor.is_leaf or tensor.is_nested:
+        return False
+    return torch.func.debug_unwrap(tensor) is tensor
+
+
 def _cut_loose(tensor: Tensor) -> bool:
     """Drop the graph that a change in place gave a tensor; say whether it has none."""
     if not tensor.is_leaf and tensor._base is None:
@@ -171,7 +174,8 @@ def _cut_loose(tensor: Tensor) -> bool:
     return tensor.is_leaf
 
 
-def _rewritten(data: Tensor, values: Tensor) -> Tensor:
+def rewritten(data: Tensor, values: Tensor) -> Tensor:
+    """Write values back if that can be done in place; return what holds them."""
     if data.layout != torch.strided or data.is_quantized:
         return values
     if 0 in data.stride() and not data.is_contiguous():
@@ -194,42 +198,27 @@ def preserved(parts: Parts, batch: Any = None) -> Iterator[Snapshot]:
 
 
 @contextmanager
-def borrowed(batch: Any) -> Iterator[Any]:
-    """Lend a batch with copies of its tensors, then restore any other object in it."""
-    copied = [tensor for tensor in tensors_in(batch) if _is_copied(tensor)]
-    rest = _Contents([batch], (object,), skip=copied)
+def borrowed(batch: Any, linked: bool = False) -> Iterator[Any]:
+    """Lend a batch with copies of its tensors, then restore any other object in it.
+
+    If ``linked``, gradients reach each leaf that wants them, as an input penalty needs.
+    """
+
+    def is_cut_off(tensor: Tensor) -> bool:
+        return not (linked and tensor.is_leaf and tensor.requires_grad)
+
+    def copied(tensor: Tensor) -> Tensor:
+        return _private_copy(tensor) if is_cut_off(tensor) else tensor.clone()
+
+    rest = _Contents([batch], object, [t for t in tensors_in(batch) if is_cut_off(t)])
     try:
         rest.hide_gradients()
-        yield map_tensors(_private_copy, batch)
+        yield map_tensors(copied, batch)
     finally:
         rest.restore()
 
 
-def _is_copied(tensor: Tensor) -> bool:
-    # A loss may want the gradient at that very tensor, as a gradient penalty does.
-    return not (tensor.is_leaf and tensor.requires_grad)
-
-
 def _private_copy(tensor: Tensor) -> Tensor:
-    if not _is_copied(tensor):
-        return tensor
-    copy = tensor.detach().clone()
-    return copy.requires_grad_().clone() if tensor.requires_grad else copy
-
-
-@contextmanager
-def traceless(function: Callable[[Any], Tensor]) -> Iterator[Callable[[Any], Tensor]]:
-    """Lend a function, then restore each module that it called, such as a critic."""
-    seen: set[nn.Module] = set()
-
-    def note(module: nn.Module, args: object) -> None:
-        if module not in seen:
-            seen.update(module.modules())
-            undo.callback(_Contents([module], _IN_A_MODEL, module.parameters()).restore)
-
-    def watched(argument: Any) -> Tensor:
-        with register_module_forward_pre_hook(note):
-            return function(argument)
-
-    with ExitStack() as undo:
-        yield watched
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    # Only a leaf can have its flag set, and only a non-leaf can be changed in place.
+    return copy if tensor.is_leaf else copy.clone()

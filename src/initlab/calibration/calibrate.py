@@ -41,7 +41,8 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     one (0.2% in float16, 1.6% in bfloat16). The model runs in the mode it is in, so
     call this in training mode. Biases, buffers, gradients, the batch and the random
     generators are left as they were. Trained weights are rescaled like any others, so
-    freeze a pretrained part first. Freeze too a layer whose output should stay small,
+    freeze a pretrained part first, with any table that is added to its embedding.
+    Freeze too a layer whose output should stay small,
     such as a flow's log-scale, a spatial transformer's head or the ``linear`` in
     ``sin(30 * linear(x))``. Unit variance does not make a start sound: gated blocks
     with no normalization can blow up on the next batch.
@@ -68,8 +69,7 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
       unit variance over all its rows, since its scale decides which are picked.
     * An embedding **tied** to an output layer stays tied, and that layer's variance
       is brought to within 2% of one, which may take further passes. Other
-      embeddings of its width, such as positions, are given its variance. So they are
-      beside a frozen embedding whose variance is below 0.1.
+      embeddings of its width, such as positions, are given its size.
 
     Args:
         model: The model to change.
@@ -151,7 +151,7 @@ def _calibrate(
             layer.handle.mul_(layer.factor)
         steps, ends = steps + due, sweep.endings.lengths
         if not due:
-            _check_finite(layer for _, layer in steps)
+            _check_finite((dict(steps) | sweep.layers).values())
             for module, name, weight in cached:
                 setattr(module, name, weight)
             return _account(inventory, sweep, sharing, steps, passes)

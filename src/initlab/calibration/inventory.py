@@ -8,13 +8,10 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from initlab.calibration.moments import variance
 from initlab.calibration.origins import Origins, place
 from initlab.guards import Parts
-from initlab.tracing.sizes import measurable
 
 _STOCK_LAYERS = nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.MultiheadAttention
-_FAINT = 0.1  # A sinusoidal code has more variance than this.
 
 
 class Inventory:
@@ -119,11 +116,10 @@ class Inventory:
         return {table.shape[1] for table in tied if table.requires_grad}
 
     @cached_property
-    def faint_tables(self) -> dict[int, float]:
-        """By width, the variance of a frozen table that unit rows would drown."""
-        frozen = (t for t in self.tables.values() if not t.requires_grad)
-        sizes = ((t.shape[1], variance(t)) for t in frozen if measurable(t))
-        return {width: size for width, size in sizes if 0 < size < _FAINT}
+    def addable(self) -> set[int]:
+        """The ids of the tables that could drown no frozen one, if added to it."""
+        frozen = {t.shape[1] for t in self.tables.values() if not t.requires_grad}
+        return {key for key, t in self.tables.items() if t.shape[1] not in frozen}
 
 
 def _is_custom(module: nn.Module) -> bool:

@@ -25,11 +25,17 @@ def tolerance(dtype: torch.dtype) -> float:
     return max(1e-3, 2 * torch.finfo(dtype).eps)
 
 
-def factor_for(tensor: Tensor, target: float) -> float | None:
-    """Return the factor that gives a tensor a variance; exactly one if it has it."""
-    if not 0 < (ratio := variance(tensor) / target) < math.inf:
+def mean_square(tensor: Tensor) -> float:
+    """Return the mean of the entries' squares."""
+    size = norm(tensor)
+    return size * size / tensor.numel()
+
+
+def factor_for(excess: float, dtype: torch.dtype) -> float | None:
+    """Return the factor that divides a variance by ``excess``; one if that is near."""
+    if not 0 < excess < math.inf:
         return None
-    return 1.0 if abs(ratio - 1) <= tolerance(tensor.dtype) else ratio**-0.5
+    return 1.0 if abs(excess - 1) <= tolerance(dtype) else excess**-0.5
 
 
 def unit_factor(share: Tensor, rest: Tensor | None) -> float:

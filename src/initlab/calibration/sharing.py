@@ -17,7 +17,7 @@ from statistics import fmean
 
 import numpy as np
 
-from initlab.calibration.moments import factor_for, variance
+from initlab.calibration.moments import factor_for, mean_square
 from initlab.calibration.sweep import CODEBOOK, Layer
 
 DRIFT = 100  # A later call's variance may be this far from one: tenfold in size.
@@ -65,8 +65,9 @@ class Sharing:
         self.held = set(sought)
         for key, layer in layers.items():
             if (leader := _leader(layer, shared)) is not None:
-                target = variance(leader.handle) * leader.factor**2
-                layer.factor = factor_for(layer.handle, target) or 1.0
+                target = mean_square(leader.handle) * leader.factor**2
+                excess = mean_square(layer.handle) / target
+                layer.factor = factor_for(excess, layer.handle.dtype) or 1.0
                 self.held.add(key)
 
     @property
@@ -84,7 +85,7 @@ class Sharing:
             which = " on the batch" * mixed
             return f"called {calls} times; the variances' geometric mean{which} is one"
         if key in self.held:
-            return "given the variance of the tied embedding"
+            return "given the size of the tied embedding"
         reused = calls > 1 and layer.aim != CODEBOOK
         return f"called {calls} times; calibrated at the first" if reused else ""
 

@@ -15,6 +15,7 @@ from initlab.calibration.generated import Results
 from initlab.calibration.inventory import Inventory
 from initlab.calibration.moments import (
     factor_for,
+    mean_square,
     same_for_all_examples,
     tolerance,
     unit_factor,
@@ -39,7 +40,6 @@ INDIRECT = "another parameter sets its layer's scale"
 INPUT = "it is the input of a layer, and not its weight"
 CROWDED = "its bias alone has a variance of one or more; the product's own is one"
 CODEBOOK = "a codebook, whose scale picks its rows; the whole has variance one"
-BESIDE_FROZEN = "given the variance of a frozen embedding, which it would else drown"
 AT_TARGET = "its output already has unit variance"
 _LARGEST = torch.finfo(torch.float32).max
 _NEED_A_GRAPH = (
@@ -81,7 +81,7 @@ class Layer:
         factor: What the handle must still be multiplied by.
         uses: Its calls since the factor was settled.
         reason: Why no factor has been settled, if none has.
-        aim: What is aimed at, if not an output of unit variance.
+        aim: What has unit variance if the output cannot: ``CROWDED`` or ``CODEBOOK``.
     """
 
     handle: Tensor
@@ -154,7 +154,7 @@ class Sweep(Interceptor):
             self.generators.update(self._results.makers_of_weights(operation, args))
         elif operation == "add" and (
             rows := products.added_rows(
-                func, args, self.origins, self._inventory.tables
+                func, args, self.origins, self._inventory.addable
             )
         ):
             args = [self._run_layer(rows) if a is rows.weight else a for a in args]
@@ -274,22 +274,16 @@ class Sweep(Interceptor):
             inventory.codebooks.add(table)  # The comparison may have been a product.
         if layer.held or layer.aim == CODEBOOK:
             return False
-        width = layer.handle.shape[-1:].numel()
+        width, factor = layer.handle.shape[-1:].numel(), None
         if table in inventory.codebooks:
             # Aiming at the rows that were picked would pick others, without end.
-            aim, target = CODEBOOK, 1.0
-        elif layer.uses or not product.is_lookup:
-            return False
-        elif self._first and width in inventory.tied_widths:
+            if factor := factor_for(variance(layer.handle), layer.handle.dtype):
+                layer.aim = CODEBOOK
+        elif product.is_lookup and self._first and width in inventory.tied_widths:
             # Right for a head on normalized input. The search has the last word.
-            aim, target = "", 1 / width
-        elif width in inventory.faint_tables:
-            aim, target = BESIDE_FROZEN, inventory.faint_tables[width]
-        else:
-            return False
-        if (factor := factor_for(layer.handle, target)) is not None:
-            layer.aim, layer.factor = aim, factor
-        return factor is not None
+            factor = factor_for(width * mean_square(layer.handle), layer.handle.dtype)
+        layer.factor = factor or layer.factor
+        return bool(factor)
 
     def _solve(
         self, layer: Layer, product: Product, share: Tensor, rest: Tensor | None

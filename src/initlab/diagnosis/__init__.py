@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from initlab.diagnosis.bystanders import bystanders_kept
 from initlab.diagnosis.evidence import Evidence
 from initlab.diagnosis.keeping import GraphCarried, Keeper
 from initlab.diagnosis.objective import Loss
@@ -16,7 +17,7 @@ from initlab.diagnosis.verdict import judge
 from initlab.diagnosis.waking import gather
 from initlab.guards import Parts, check_batch, collector_paused, parts_of
 from initlab.parallel import in_one_piece
-from initlab.snapshots import preserved, traceless
+from initlab.snapshots import preserved
 
 __all__ = ["Finding", "Layer", "Report", "diagnose"]
 SEED = 0x1A17  # Unusual, so that our draws do not repeat those behind the user's data.
@@ -81,7 +82,7 @@ def _measure(
         torch.autograd.set_detect_anomaly(False),
         in_one_piece(parts),
         preserved(parts, batch) as snapshot,
-        nullcontext() if loss is None else traceless(loss) as lent,
+        nullcontext() if loss is None else bystanders_kept(parts),
     ):
         snapshot.reseed(SEED)
-        return gather(Probe(parts, batch, lent, Keeper(keep_graphs)))
+        return gather(Probe(parts, batch, loss, Keeper(keep_graphs)))

@@ -36,9 +36,7 @@ def _found(
 
 def _in_the_model(evidence: Evidence, failed: bool) -> Finding | None:
     # Unless the pass failed, an infinity may be a mask, and a lone NaN a placeholder.
-    buffers = {
-        n: norm(b) for n, b in evidence.buffers.items() if failed or b.numel() > 1
-    }
+    buffers = {n: norm(b) for n, b in evidence.buffers.items() if failed or b.dim()}
     spoiled = {
         name: size
         for name, size in (evidence.norms | buffers).items()
@@ -68,14 +66,15 @@ def _in_a_call(first: Call, evidence: Evidence) -> Finding:
         if jump := for_the_jump(evidence, large):
             fix = jump.fix
         chapter = "layer-scale"
-    elif not (before or evidence.inputs or math.isfinite(entering)):
-        message, fix = f"{message}, and so does its input", _CLEAN
-    elif not before and SIGNAL.warning < entering < math.inf:
-        message += f", and its input has rms {entering:.2g}"
-        fix, chapter = STANDARDIZE, "layer-scale"
     elif zero := _zero_behind_weight(first, evidence):
         message += f", and its weight is computed from {zero}, which is zero"
         fix = f"start {zero} away from zero: a norm of it cannot be divided by."
+    elif not (before or evidence.inputs or math.isfinite(entering)):
+        message += ", and so does its input"
+        fix = f"{_CLEAN} If the data are finite, {fix}"
+    elif not before and SIGNAL.warning < entering < math.inf:
+        message += f", and its input has rms {entering:.2g}"
+        fix, chapter = STANDARDIZE, "layer-scale"
     return _found(first.module, value, f"{message}.", fix, chapter)
 
 

@@ -141,7 +141,8 @@ class Probe:
     @contextmanager
     def _forward(self, watching: AbstractContextManager[None]) -> Iterator[object]:
         torch.clear_autocast_cache()  # It would serve the weights before a trial step.
-        with borrowed(self.batch) as (args, kwargs), never_reentrant():
+        lent = borrowed(self.batch, linked=self.loss is not None)
+        with lent as (args, kwargs), never_reentrant():
             with watching:
                 output = self.parts.modules[""](*args, **kwargs)
             yield output

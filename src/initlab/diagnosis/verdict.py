@@ -86,7 +86,8 @@ def _loss_is_still(run: Pass) -> bool:
     """Say whether the loss has no slope at outputs that are neither zero nor huge."""
     read = [output for output in run.outputs if output.gradient is not None]
     ordinary = all(0 < o.spread and o.size.rms < thresholds.ORDINARY for o in read)
-    return bool(read) and ordinary and not any(output.gradient for output in read)
+    moving = any(output.gradient for output in read) or any(run.gradients.values())
+    return bool(read) and ordinary and not moving
 
 
 def _no_evidence(message: str, fix: str) -> Finding:
