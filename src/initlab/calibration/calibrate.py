@@ -40,12 +40,13 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
     is ``output.var()`` over the whole batch, bias included, and ends within 0.1% of
     one (0.2% in float16, 1.6% in bfloat16). The model runs in the mode it is in, so
     call this in training mode. Biases, buffers, gradients, the batch and the random
-    generators are left as they were. Trained weights are rescaled like any others, so
-    freeze a pretrained part first, with any table that is added to its embedding.
-    Freeze too a layer whose output should stay small,
-    such as a flow's log-scale, a spatial transformer's head or the ``linear`` in
-    ``sin(30 * linear(x))``. Unit variance does not make a start sound: gated blocks
-    with no normalization can blow up on the next batch.
+    generators are left as they were.
+
+    Trained weights are rescaled like any others, so freeze a pretrained part first,
+    with any table that is added to its embedding. Freeze too a layer whose output
+    should stay small, such as a flow's log-scale, a spatial transformer's head or the
+    ``linear`` in ``sin(30 * linear(x))``. Then check the result with :func:`diagnose`.
+    Even so, gated blocks with no normalization can blow up on the next batch.
 
     * A layer **written by hand** includes its bias, as in ``x @ w / 8 + b``. A fixed
       factor belongs to it if it precedes that bias, if the module that owns the
@@ -64,7 +65,7 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
       is then beyond a factor of 100 from one, further passes bring the geometric
       mean over its calls to within 2% of one. So they do if the first call reads a
       learned state. Calls that owe nothing to the batch are left out of that mean.
-      Slices of one matrix get a factor each, or one for all if they overlap.
+    * **Slices** of one matrix get a factor each, or one for all if they overlap.
     * A **codebook**, which is compared with the signal and then looked up, is given
       unit variance over all its rows, since its scale decides which are picked.
     * An embedding **tied** to an output layer stays tied, and that layer's variance
@@ -85,7 +86,7 @@ def calibrate_(model: nn.Module, /, *args: Any, **kwargs: Any) -> Calibration:
             was.
         TypeError: If ``model`` is not a module.
         ValueError: If the model is lazy, on the meta device, or sharded or replicated
-            over processes, or if the batch is empty.
+            over processes, if the batch is empty, or inside ``parametrize.cached()``.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))

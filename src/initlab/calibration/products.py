@@ -184,11 +184,9 @@ def added_rows(
     if origin is None or len(origin.parameters) != 1 or not origin.handles:
         return None
     (table,) = origin.parameters
-    # One row or one column is a bias.
-    if (
-        id(table) not in tables
-        or not rows.numel() > rows.shape[-1:].numel() == table.shape[1] > 1
-    ):
+    width = rows.shape[-1:].numel()
+    is_bias = width in (1, rows.numel())  # One column, or one row.
+    if id(table) not in tables or width != table.shape[1] or is_bias:
         return None
     if not (isinstance(signal, Tensor) and signal.dim()) or origins.of(signal):
         return None

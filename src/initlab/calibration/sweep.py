@@ -152,12 +152,10 @@ class Sweep(Interceptor):
             return self._run_layer(product)
         if operation in products.OPERATIONS:
             self.generators.update(self._results.makers_of_weights(operation, args))
-        elif operation == "add" and (
-            rows := products.added_rows(
-                func, args, self.origins, self._inventory.addable
-            )
-        ):
-            args = [self._run_layer(rows) if a is rows.weight else a for a in args]
+        elif operation == "add":
+            tables = self._inventory.addable
+            if rows := products.added_rows(func, args, self.origins, tables):
+                args = [self._run_layer(rows) if a is rows.weight else a for a in args]
         if func in _NEED_A_GRAPH and not self.graph:
             raise GraphNeeded
         if latest := self.endings.latest:
@@ -275,11 +273,12 @@ class Sweep(Interceptor):
         if layer.held or layer.aim == CODEBOOK:
             return False
         width, factor = layer.handle.shape[-1:].numel(), None
+        opening = self._first and not layer.uses
         if table in inventory.codebooks:
             # Aiming at the rows that were picked would pick others, without end.
             if factor := factor_for(variance(layer.handle), layer.handle.dtype):
                 layer.aim = CODEBOOK
-        elif product.is_lookup and self._first and width in inventory.tied_widths:
+        elif opening and product.is_lookup and width in inventory.tied_widths:
             # Right for a head on normalized input. The search has the last word.
             factor = factor_for(width * mean_square(layer.handle), layer.handle.dtype)
         layer.factor = factor or layer.factor

@@ -58,7 +58,8 @@ def diagnose(
         TypeError: If ``model`` is not a module.
         ValueError: If a parameter is lazy or on the meta device, the model is sharded
             or replicated over processes, the batch is empty, the output holds no
-            floating-point tensor, or ``loss`` gives no scalar.
+            floating-point tensor, ``loss`` gives no scalar, or
+            ``parametrize.cached()`` is in force.
 
     Example:
         >>> report = diagnose(nn.Linear(8, 2), torch.randn(32, 8))

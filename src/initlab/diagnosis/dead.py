@@ -150,10 +150,8 @@ def _can_be_spared(
         for names in (dead, alive)
     )
     minor = 4 * len(dead) < len(matrices) or lost <= working
-    needed = _loses_an_input({*dead}, evidence.start) or _loses_an_output(
-        evidence.woken
-    )
-    return minor and not needed
+    unread = _loses_an_input({*dead}, evidence.start)
+    return minor and not (unread or _loses_an_output(evidence.woken))
 
 
 def _loses_an_input(dead: set[str], run: Pass) -> bool:

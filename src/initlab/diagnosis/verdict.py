@@ -104,9 +104,8 @@ def _uninformative_batch(evidence: Evidence) -> Finding | None:
 
 
 def _repeated_or_zero(batch: Tensor) -> bool:
-    return (batch.dim() > 0 and len(batch) > 1) or (
-        measurable(batch) and not norm(batch)
-    )
+    repeated = batch.dim() > 0 and len(batch) > 1
+    return repeated or (measurable(batch) and norm(batch) == 0)
 
 
 def _missing_evidence(evidence: Evidence) -> Finding | None:
