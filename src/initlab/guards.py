@@ -120,6 +120,11 @@ def mapped(tensor: Tensor) -> bool:
     return torch.func.debug_unwrap(tensor).dim() > tensor.dim()
 
 
+def wrapped(tensor: Tensor) -> bool:
+    """Say whether a tensor belongs to a ``torch.func`` transform, such as ``grad``."""
+    return torch.func.debug_unwrap(tensor) is not tensor
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """List the tensors in tuples, lists, mappings, dataclasses and distributions."""
     if isinstance(value, Tensor):

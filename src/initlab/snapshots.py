@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from initlab.guards import SCALARS, Parts, map_tensors, opaque, tensors_in
+from initlab.guards import SCALARS, Parts, map_tensors, opaque, tensors_in, wrapped
 
 _CONTAINERS = (dict, list, set, deque)
 
@@ -162,9 +162,8 @@ def _refill(container: Any, members: list[Any]) -> None:
 
 def _is_a_result(tensor: Tensor) -> bool:
     """Say whether a tensor has a graph, and plain memory of its own."""
-    if tensor._base is not None or tensor.is_leaf or tensor.is_nested:
-        return False
-    return torch.func.debug_unwrap(tensor) is tensor
+    borrows = tensor._base is not None
+    return not (tensor.is_leaf or borrows or tensor.is_nested or wrapped(tensor))
 
 
 def _cut_loose(tensor: Tensor) -> bool:

@@ -146,12 +146,12 @@ class Sweep(Interceptor):
         kwargs: dict[str, Any],
     ) -> Any:
         """Run a torch function; if it is a layer, run it at unit variance."""
-        if operation in products.OPERATIONS and (
-            product := products.product_in(operation, func, args, kwargs, self.origins)
-        ):
-            return self._run_layer(product)
         if operation in products.OPERATIONS:
-            self.generators.update(self._results.makers_of_weights(operation, args))
+            product = products.product_in(operation, func, args, kwargs, self.origins)
+            if product:
+                return self._run_layer(product)
+            if self._first:  # No later pass notes its results.
+                self.generators.update(self._results.makers_of_weights(operation, args))
         elif operation == "add":
             tables = self._inventory.addable
             if rows := products.added_rows(func, args, self.origins, tables):
@@ -272,15 +272,15 @@ class Sweep(Interceptor):
             inventory.codebooks.add(table)  # The comparison may have been a product.
         if layer.held or layer.aim == CODEBOOK:
             return False
-        width, factor = layer.handle.shape[-1:].numel(), None
-        opening = self._first and not layer.uses
+        handle, factor = layer.handle, None
+        opening = product.is_lookup and self._first and not layer.uses
         if table in inventory.codebooks:
             # Aiming at the rows that were picked would pick others, without end.
-            if factor := factor_for(variance(layer.handle), layer.handle.dtype):
+            if factor := factor_for(variance(handle), handle.dtype):
                 layer.aim = CODEBOOK
-        elif opening and product.is_lookup and width in inventory.tied_widths:
+        elif opening and (width := handle.shape[-1:].numel()) in inventory.tied_widths:
             # Right for a head on normalized input. The search has the last word.
-            factor = factor_for(width * mean_square(layer.handle), layer.handle.dtype)
+            factor = factor_for(width * mean_square(handle), handle.dtype)
         layer.factor = factor or layer.factor
         return bool(factor)
 

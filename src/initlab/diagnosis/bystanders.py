@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from initlab.guards import Parts, uncompiled
+from initlab.guards import Parts, uncompiled, wrapped
 from initlab.snapshots import rewritten
 from initlab.tracing import measurable
 
@@ -46,6 +46,6 @@ def bystanders_kept(parts: Parts) -> Iterator[None]:
 
 
 def _is_plain(buffer: Tensor) -> bool:
-    if nn.parameter.is_lazy(buffer) or torch.func.debug_unwrap(buffer) is not buffer:
+    if nn.parameter.is_lazy(buffer) or wrapped(buffer):
         return False
     return measurable(buffer) or buffer.dtype == torch.int64  # A count of batches.

@@ -26,11 +26,13 @@ class Keeper:
 
     def must_keep(self, ends: list[Tensor]) -> bool:
         """Say whether a graph joins one of the caller's, who may yet need it."""
-        nodes: Iterable[Any] = nodes_behind(end.grad_fn for end in ends)
-        numbers = [node._sequence_nr() for node in nodes]
-        if self._always or min(numbers, default=self._began) < self._began:
+        if self._always:
             return True
-        if min(numbers, default=self._freed) < self._freed:
+        nodes: Iterable[Any] = nodes_behind(end.grad_fn for end in ends)
+        oldest = min((node._sequence_nr() for node in nodes), default=self._freed)
+        if oldest < self._began:
+            return True
+        if oldest < self._freed:
             raise GraphCarried
         self._freed = _get_sequence_nr()
         return False
