@@ -131,6 +131,16 @@ def test_a_loss_may_take_the_gradient_at_the_input(x):
     assert x.equal(before) and x.grad is None
 
 
+def test_a_model_may_read_the_gradient_at_its_input_under_a_loss(x):
+    def run(m, x):
+        m.energy(x).sum().backward()
+        return m.head(x - x.grad)
+
+    model = Net(run, energy=nn.Linear(64, 1), head=mlp([64, 32, 4]))
+    report = diagnose(model, x.requires_grad_(), loss=lambda out: out.square().mean())
+    assert report.layers[-1].gradient and x.grad is None
+
+
 def test_a_loss_with_no_slope_is_no_evidence(x):
     model = mlp([64, 32, 4])
     targets = model(x).detach()

@@ -207,7 +207,11 @@ def borrowed(batch: Any, linked: bool = False) -> Iterator[Any]:
         return not (linked and tensor.is_leaf and tensor.requires_grad)
 
     def copied(tensor: Tensor) -> Tensor:
-        return _private_copy(tensor) if is_cut_off(tensor) else tensor.clone()
+        if is_cut_off(tensor):
+            return _private_copy(tensor)
+        copy = tensor.clone()
+        copy.retain_grad()  # A model that calls backward may read it, as of a leaf.
+        return copy
 
     rest = _Contents([batch], object, [t for t in tensors_in(batch) if is_cut_off(t)])
     try:
